@@ -1,0 +1,61 @@
+"""One adapter for NumPyro objects, Distrax objects and pairs of functions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
+from jaxsample._core.struct import Struct
+
+
+class Distribution(Struct):
+    """`sample(key)` gives one draw, and `log_prob(x)` its scalar log density."""
+
+    sample: TracedFunction
+    log_prob: TracedFunction
+
+
+def example_key() -> jax.ShapeDtypeStruct:
+    """The shape of the keys that users' functions get; all of `jax.random` accepts them."""
+    return jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+
+
+def is_distribution(value: Any) -> bool:
+    is_pair = isinstance(value, tuple | list) and len(value) == 2 and all(map(callable, value))
+    return is_pair or (hasattr(value, "sample") and hasattr(value, "log_prob"))
+
+
+def as_distribution(name: str, value: Any) -> Distribution:
+    """Adapt the argument called `name`. Outside its support the log density is -inf."""
+    if isinstance(value, Distribution):
+        return value
+    if not is_distribution(value):
+        raise TypeError(
+            f"{name} must be a NumPyro or Distrax distribution, or a pair of functions "
+            f"(sample(key), log_prob(x)); got {type(value).__name__}."
+        )
+    if batch_shape := getattr(value, "batch_shape", ()):
+        raise ValueError(
+            f"{name} is a batch of distributions, of shape {batch_shape}. Make it one joint "
+            f"distribution with .to_event({len(batch_shape)}) in NumPyro, or distrax.Independent."
+        )
+    support = getattr(value, "support", None)
+    is_pair = isinstance(value, tuple | list)
+
+    def draw(key: Array) -> Any:
+        if is_pair:
+            return value[0](key)
+        # Only NumPyro's objects have a support.
+        return value.sample(seed=key) if support is None else value.sample(key)
+
+    def log_prob(x: Any) -> Array:
+        log_density = value[1](x) if is_pair else value.log_prob(x)
+        # NumPyro drops its own check of the support when a distribution passes through jit.
+        return log_density if support is None else jnp.where(support(x), log_density, -jnp.inf)
+
+    sample = trace_function(f"{name}'s sample", draw, example_key())
+    density = trace_function(f"{name}'s log_prob", log_prob, sample.output)
+    require_scalar(f"{name}'s log_prob", density)
+    return Distribution(sample, density)

@@ -1,0 +1,85 @@
+"""A hashable value that two traced programs share only if they compute the same thing."""
+
+import hashlib
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+
+
+class Opaque:
+    """Compares by identity, and keeps its value alive so that the identity is not reused."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Opaque) and self.value is other.value
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Describe a jaxpr, or anything in one. What is not understood compares by identity."""
+    if isinstance(value, ClosedJaxpr):
+        return _program(value.jaxpr), fingerprint(value.consts)
+    if isinstance(value, Jaxpr):
+        return _program(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(fingerprint, value))
+    if isinstance(value, jax.core.Tracer):
+        return Opaque(value)
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return value.dtype, fingerprint(jax.random.key_data(value))
+    if isinstance(value, float | np.generic) or (
+        hasattr(value, "__array__") and not isinstance(value, type)
+    ):
+        array = np.asarray(value)
+        return array.dtype, array.shape, hashlib.blake2b(array.tobytes()).digest()
+    return as_hashable(value)
+
+
+def as_hashable(value: Any) -> Hashable:
+    try:
+        hash(value)
+    except TypeError:
+        return Opaque(value)
+    return value
+
+
+def has_custom_derivatives(jaxpr: Jaxpr) -> bool:
+    """Whether the program holds derivative rules, which its fingerprint leaves out."""
+    return any(equation.primitive.name in _CUSTOM_DERIVATIVES for equation in _equations(jaxpr))
+
+
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _program(jaxpr: Jaxpr) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def atom(var: Any) -> Hashable:
+        if isinstance(var, Literal):
+            return var.aval, fingerprint(var.val)
+        return var.aval, numbers.setdefault(var, len(numbers))
+
+    def equation(eqn: JaxprEqn) -> Hashable:
+        params = eqn.params
+        if eqn.primitive.name in _CUSTOM_DERIVATIVES:
+            # The rules are closures, new at each trace.
+            params = {k: v for k, v in params.items() if isinstance(v, Jaxpr | ClosedJaxpr)}
+        settings = tuple((name, fingerprint(params[name])) for name in sorted(params))
+        return eqn.primitive, settings, tuple(map(atom, (*eqn.invars, *eqn.outvars)))
+
+    inputs = tuple(map(atom, (*jaxpr.constvars, *jaxpr.invars)))
+    return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(atom, jaxpr.outvars))

@@ -1,0 +1,137 @@
+"""Users' functions, turned into values that can be passed through `jit`.
+
+As a static argument, a function keeps the old value of a global that has changed, and each new
+lambda compiles again. So a function is traced afresh on every call: the arrays that it captured
+become arguments, and compiled code is reused whenever the traced program is the same.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.fingerprint import fingerprint, has_custom_derivatives
+from jaxsample._core.struct import Struct, static
+
+# What JAX raises when a function needs the value of its argument, as NumPy and `if` do.
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+# What JAX raises for operations that have no reverse-mode derivative.
+NOT_DIFFERENTIABLE = (ValueError, TypeError, NotImplementedError)
+
+
+class Program:
+    """A traced program without its data, equal to any other that computes the same."""
+
+    def __init__(self, jaxpr: Jaxpr, signature: Hashable, output: PyTree) -> None:
+        self.jaxpr = jaxpr
+        self.output = output
+        self.output_structure = jax.tree.structure(output)
+        derivative = _derivative_fingerprint(jaxpr) if has_custom_derivatives(jaxpr) else None
+        self._identity = (signature, self.output_structure, fingerprint(jaxpr), derivative)
+        self._hash = hash(self._identity)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Program) and self._identity == other._identity)
+
+
+class TracedFunction(Struct):
+    """A function as a pytree: the arrays that it captured, and a program that takes them."""
+
+    captured: list[Array]
+    program: Program = static()
+
+    @property
+    def output(self) -> PyTree:
+        """The shapes and dtypes that it returns."""
+        return self.program.output
+
+    def __call__(self, *args: PyTree) -> Any:
+        outputs = jax.core.eval_jaxpr(
+            self.program.jaxpr, [], *self.captured, *jax.tree.leaves(args)
+        )
+        return jax.tree.unflatten(self.program.output_structure, map(jnp.asarray, outputs))
+
+
+def shapes_of(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def trace_function(name: str, function: Callable[..., Any], *examples: PyTree) -> TracedFunction:
+    """Trace `function` for arguments shaped like `examples`; `name` is for error messages."""
+    if isinstance(function, TracedFunction):
+        return function
+    if not callable(function):
+        raise TypeError(f"{name} must be a function; got {type(function).__name__}.")
+    function = jax.tree.map(_as_data, function)
+    try:
+        # The new lambda defeats JAX's own cache, which goes by identity.
+        closed, output = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(
+            *shapes_of(examples)
+        )
+    except _NEEDS_VALUES as error:
+        raise TypeError(
+            f"JAX cannot trace {name}. Write it with jax.numpy, using jnp.where in place of `if`, "
+            "or wrap code that is not JAX in jax.pure_callback."
+        ) from error
+    jaxpr = closed.jaxpr
+    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    # NumPy arrays are copied, as their owner may change them in place.
+    captured = [c if isinstance(c, jax.Array) else jnp.asarray(np.array(c)) for c in closed.consts]
+    return TracedFunction(captured, Program(jaxpr, jax.tree.structure(examples), output))
+
+
+def as_pytree_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a plain function, so that an algorithm that holds it can be an argument of `jit`."""
+    if not callable(function):
+        raise TypeError(f"{name} must be a function; got {type(function).__name__}.")
+    is_leaf = jax.tree_util.treedef_is_leaf(jax.tree.structure(function))
+    return jax.tree_util.Partial(function) if is_leaf else function
+
+
+def require_scalar(name: str, function: TracedFunction) -> None:
+    """Refuse a log density that does not return one real number."""
+    output = function.output
+    if not isinstance(output, jax.ShapeDtypeStruct):
+        raise TypeError(f"{name} must return one scalar; it returned {type(output).__name__}.")
+    if output.shape:
+        raise ValueError(
+            f"{name} must return a scalar for one position, but returned shape {output.shape}. "
+            "Add up its terms with jnp.sum; the library does the batching."
+        )
+    if not jnp.issubdtype(output.dtype, jnp.floating):
+        raise TypeError(f"{name} must return a real floating-point number; got {output.dtype}.")
+
+
+def _as_data(leaf: Any) -> Any:
+    """A float in a pytree callable is data: as an array, a new value compiles nothing."""
+    return jax.device_put(leaf) if isinstance(leaf, float | np.floating) else leaf
+
+
+def _derivative_fingerprint(jaxpr: Jaxpr) -> Hashable:
+    """Custom derivative rules may capture values too; tracing the gradient exposes them."""
+
+    def total(*args: Array) -> Array:
+        outputs = jax.core.eval_jaxpr(jaxpr, [], *args)
+        return sum((jnp.sum(out) for out in outputs if is_real(out)), jnp.zeros(()))
+
+    def is_real(value: Any) -> bool:
+        return jnp.issubdtype(jax.typeof(value).dtype, jnp.floating)
+
+    inputs: list[Any] = [var.aval for var in jaxpr.invars]
+    inputs = [jax.ShapeDtypeStruct(v.shape, v.dtype, weak_type=v.weak_type) for v in inputs]
+    real = tuple(index for index, value in enumerate(inputs) if is_real(value))
+    try:
+        return fingerprint(jax.make_jaxpr(jax.grad(total, real))(*inputs))
+    except NOT_DIFFERENTIABLE:
+        return None

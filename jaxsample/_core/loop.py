@@ -1,0 +1,87 @@
+"""Long runs in chunks driven from Python, which gives progress and Ctrl-C at no cost per step."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import jax
+
+from jaxsample._core.platform import is_bare
+
+Carry = TypeVar("Carry")
+
+_CHUNK_SECONDS = 0.25
+_FIRST_CHUNK_STEPS = 16
+_MOST_GROWTH = 32
+_QUIET_SECONDS = 2.0
+
+
+class ChunkedLoop:
+    """Runs the stages of one job, sizing its chunks by the time that they take.
+
+    Args:
+        progress: True shows a bar, False none, and None one once the job has run for two
+            seconds, not counting compilation.
+    """
+
+    def __init__(self, progress: bool | None) -> None:
+        self._progress = progress
+        self._bar: Any = None
+        self._chunk_steps = _FIRST_CHUNK_STEPS
+        self._labels: set[str] = set()
+        self._seconds = 0.0
+        self._done = 0
+        self._planned = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def plan(self, num_steps: int) -> None:
+        """Add steps to the bar's total."""
+        self._planned += num_steps
+
+    def run(
+        self, label: str, advance: Callable[[Carry, int, int], Carry], carry: Carry, num_steps: int
+    ) -> Carry:
+        """Take `num_steps` steps with `advance(carry, start, stop)`.
+
+        `advance` must trace its bounds and key its noise by step, so that chunks of any length
+        share one compiled program and give the same bits.
+        """
+        if not is_bare():
+            return advance(carry, 0, num_steps) if num_steps else carry
+        start = 0
+        while start < num_steps:
+            stop = min(num_steps, start + self._chunk_steps)
+            began = time.perf_counter()
+            carry = advance(carry, start, stop)
+            dispatched = time.perf_counter()
+            jax.block_until_ready(carry)
+            # A stage's first call compiles, which says nothing of its pace.
+            seconds = time.perf_counter() - (began if label in self._labels else dispatched)
+            self._labels.add(label)
+            self._record(label, stop - start, seconds)
+            start = stop
+        return carry
+
+    def _record(self, label: str, num_steps: int, seconds: float) -> None:
+        fitting = int(num_steps * _CHUNK_SECONDS / max(seconds, 1e-6))
+        self._chunk_steps = max(1, min(fitting, _MOST_GROWTH * self._chunk_steps))
+        self._seconds += seconds
+        self._done += num_steps
+        is_due = self._seconds > _QUIET_SECONDS if self._progress is None else self._progress
+        if not is_due:
+            return
+        if self._bar is None:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(
+                desc=label, total=self._planned, initial=self._done - num_steps, unit="step"
+            )
+        self._bar.total = self._planned
+        self._bar.set_description(label, refresh=False)
+        self._bar.update(num_steps)

@@ -1,0 +1,124 @@
+"""The one way in which a sampler says that its answer is invalid or doubtful.
+
+A problem is data: a traced flag beside a fixed message. So it passes through `jit` and `vmap`
+with no host callback, and becomes text only when someone reads it.
+"""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxsample._core.arguments import is_concrete
+from jaxsample._core.struct import Struct, static
+
+
+class SamplingError(RuntimeError):
+    """The result is invalid, or `check()` was called on a doubtful one."""
+
+
+class SamplingWarning(UserWarning):
+    """The result is doubtful; its outputs are kept."""
+
+
+class Problem(Struct):
+    """One check's outcome. `message` is a format string over `details`."""
+
+    occurred: Array
+    details: dict[str, Any]
+    message: str = static()
+    invalidates: bool = static()
+
+    def describe(self) -> list[str]:
+        """The message if the problem occurred; under `vmap`, one for each run that it hit."""
+        host = jax.device_get(self)
+        messages = []
+        for index in map(tuple, np.argwhere(host.occurred).tolist()):
+            details = jax.tree.map(lambda detail, at=index: np.asarray(detail)[at], host.details)
+            prefix = f"Run {list(index)}: " if index else ""
+            messages.append(prefix + self.message.format(**details))
+        return messages
+
+
+def invalid(occurred: ArrayLike, message: str, **details: Any) -> Problem:
+    """A problem that makes the outputs meaningless."""
+    return Problem(jnp.asarray(occurred), details, message, invalidates=True)
+
+
+def doubtful(occurred: ArrayLike, message: str, **details: Any) -> Problem:
+    """A problem that leaves the outputs usable, but not to be trusted."""
+    return Problem(jnp.asarray(occurred), details, message, invalidates=False)
+
+
+def any_occurred(problems: Iterable[Problem]) -> Any:
+    """Whether any of the problems occurred, on the host unless the flags are traced."""
+    flags = [problem.occurred for problem in problems]
+    if is_concrete(flags):
+        return np.any([np.asarray(flag) for flag in flags], axis=0)
+    return jnp.any(jnp.stack(flags), axis=0)
+
+
+def describe(problems: Iterable[Problem]) -> list[str]:
+    problems = list(problems)
+    if not is_concrete(problems):
+        raise TypeError(
+            "Messages cannot be read under jit or vmap. Use .ok there, or return the result "
+            "and read .problems outside."
+        )
+    hit = [problem for problem in problems if np.asarray(problem.occurred).any()]
+    # What follows from an invalid result is noise, so the cause comes first.
+    hit.sort(key=lambda problem: not problem.invalidates)
+    return [message for problem in hit for message in problem.describe()]
+
+
+def raise_if_invalid(problems: Iterable[Problem]) -> None:
+    """Raise `SamplingError` for an invalid result, unless it is being traced."""
+    fatal = [problem for problem in problems if problem.invalidates]
+    if is_concrete(fatal) and (messages := describe(fatal)):
+        raise SamplingError("\n".join(messages))
+
+
+def blank_if(condition: Array, outputs: PyTree) -> PyTree:
+    """Replace outputs by NaN (integers by -1, masks by False) where `condition` holds."""
+
+    def blank(leaf: Array) -> Array:
+        if jnp.issubdtype(leaf.dtype, jnp.floating):
+            return jnp.where(condition, jnp.nan, leaf)
+        filler = False if leaf.dtype == bool else np.array(-1).astype(leaf.dtype)
+        return jnp.where(condition, filler, leaf)
+
+    return jax.tree.map(blank, outputs)
+
+
+class Checked(Struct):
+    """Base class of results that carry a verdict."""
+
+    checks: tuple[Problem, ...]
+
+    @property
+    def ok(self) -> Array:
+        """Whether no check failed. Under `vmap` there is one flag per run."""
+        return jnp.asarray(~any_occurred(self.checks))
+
+    @property
+    def problems(self) -> list[str]:
+        """What went wrong and what to do about it; empty when `ok`."""
+        return describe(self.checks)
+
+    def check(self) -> None:
+        """Raise `SamplingError` unless `ok`."""
+        if messages := self.problems:
+            raise SamplingError("\n".join(messages))
+
+
+def announce(result: Checked, *notes: str) -> None:
+    """Raise or warn as a public function does when called bare; do nothing under a trace."""
+    if not is_concrete(result.checks):
+        return
+    raise_if_invalid(result.checks)
+    if messages := result.problems:
+        warnings.warn("\n".join([*messages, *notes]), SamplingWarning, stacklevel=3)

@@ -1,0 +1,66 @@
+"""Raw random words, and new keys."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike
+
+from jaxsample._core.arguments import as_key, as_shape, working_dtype
+from jaxsample._core.platform import tuned_jit
+from jaxsample.random._threefry import IMPLEMENTATION, encrypt, words
+
+
+def bits(key: Array, shape: int | Sequence[int] = (), dtype: DTypeLike = float) -> Array:
+    """Random unsigned words, as wide as noise of `dtype` needs: 64 bits for float64, else 32.
+
+    A kernel that needs several kinds of noise draws one block of words, and passes slices of it
+    to `bits_to_normal` and `bits_to_uniform`. That compiles the generator once.
+    """
+    return _stored_bits(as_key(key), as_shape(shape), working_dtype(dtype))
+
+
+def split(key: Array, shape: int | Sequence[int] = 2) -> Array:
+    """New `threefry2x32` keys, which all of `jax.random` accepts, from a key of any kind.
+
+    For JAX's default keys this equals `jax.random.split`, and is faster on a CPU.
+    """
+    return _split(as_key(key), as_shape(shape))
+
+
+def fold_in(key: Array, index: ArrayLike) -> Array:
+    """The key `split(key, n)[index]`, for any n. Never both split and fold one key."""
+    return _fold_in(as_key(key), index)
+
+
+def fused_bits(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """`bits` for a single consumer, into which the generator fuses."""
+    high, low = words(key, shape)
+    if dtype.itemsize == 8:
+        return (high.astype(np.uint64) << 32) | low.astype(np.uint64)
+    return high ^ low
+
+
+@tuned_jit(static_argnums=(1, 2))
+def _stored_bits(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    # Without the barrier, XLA runs the generator again inside each consumer.
+    return lax.optimization_barrier(fused_bits(key, shape, dtype))
+
+
+@tuned_jit(static_argnums=1)
+def _split(key: Array, shape: tuple[int, ...]) -> Array:
+    return _as_keys(*words(key, shape))
+
+
+@tuned_jit()
+def _fold_in(key: Array, index: ArrayLike) -> Array:
+    return _as_keys(*encrypt(key, jnp.asarray(index).astype(np.uint32)))
+
+
+def _as_keys(high: Array, low: Array) -> Array:
+    # A select keeps both words in one fused loop; stacking them would compile the rounds twice.
+    data = jnp.where(np.array([True, False]), high[..., None], low[..., None])
+    return jax.random.wrap_key_data(lax.optimization_barrier(data), impl=IMPLEMENTATION)

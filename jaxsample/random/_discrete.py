@@ -1,0 +1,85 @@
+"""Integers and Bernoulli masks, each from 64 random bits."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+from jaxsample._core.arguments import as_key, as_shape, is_concrete, working_dtype
+from jaxsample._core.platform import tuned_jit
+from jaxsample.random._threefry import words
+
+
+def integers(
+    key: Array, lower: ArrayLike, upper: ArrayLike, shape: int | Sequence[int] | None = None
+) -> Array:
+    """Uniform int32 draws from `lower` to `upper - 1`; each has its probability to within 2**-64.
+
+    The bounds broadcast to `shape`, which defaults to their own. Traced bounds that leave no
+    integer, or do not fit int32, give -1.
+    """
+    for name, bound in (("lower", lower), ("upper", upper)):
+        if not jnp.issubdtype(jnp.result_type(bound), jnp.integer):
+            raise TypeError(f"{name} must be an integer; got {jnp.result_type(bound)}.")
+        if is_concrete(bound) and not np.all(_fits_int32(np.asarray(bound))):
+            raise ValueError(f"{name} must fit in int32; got {bound}.")
+    if is_concrete((lower, upper)) and np.any(np.asarray(lower) >= np.asarray(upper)):
+        raise ValueError(f"lower must be less than upper; got {lower} and {upper}.")
+    return _integers(as_key(key), lower, upper, _shape_for("The bounds", shape, lower, upper))
+
+
+def bernoulli(key: Array, p: ArrayLike = 0.5, shape: int | Sequence[int] | None = None) -> Array:
+    """A mask that is true with probability `p`, to within 2**-64, so rare events keep their rate.
+
+    `p` broadcasts to `shape`, which defaults to its own. A traced `p` outside [0, 1] gives False.
+    """
+    if is_concrete(p) and not np.all((np.asarray(p) >= 0) & (np.asarray(p) <= 1)):
+        raise ValueError(f"p must be a probability, from 0 to 1; got {p}.")
+    return _bernoulli(as_key(key), p, _shape_for("p", shape, p))
+
+
+def _fits_int32(bound: Array | np.ndarray) -> Array | np.ndarray:
+    narrow = bound.astype(np.int32)
+    return (narrow.astype(bound.dtype) == bound) & ((narrow < 0) == (bound < 0))
+
+
+def _shape_for(
+    name: str, shape: int | Sequence[int] | None, *parameters: ArrayLike
+) -> tuple[int, ...]:
+    own = np.broadcast_shapes(*map(np.shape, parameters))
+    if shape is None:
+        return own
+    shape = as_shape(shape)
+    pairs = zip(own[::-1], shape[::-1], strict=False)
+    if len(own) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(f"{name}, of shape {own}, cannot be broadcast to shape {shape}.")
+    return shape
+
+
+@tuned_jit(static_argnums=3)
+def _integers(key: Array, lower: ArrayLike, upper: ArrayLike, shape: tuple[int, ...]) -> Array:
+    lower, upper = jnp.asarray(lower), jnp.asarray(upper)
+    fits = _fits_int32(lower) & _fits_int32(upper)
+    lower, upper = lower.astype(np.int32), upper.astype(np.int32)
+    span = jnp.broadcast_to((upper - lower).astype(np.uint32), shape)
+    # The top word of the 96-bit product of the span and a 64-bit fraction.
+    high, low = words(key, shape)
+    middle = high * span
+    carry = middle + lax.mulhi(low, span) < middle
+    offset = lax.mulhi(high, span) + carry.astype(np.uint32)
+    return jnp.where(fits & (lower < upper), lower + offset.astype(np.int32), -1)
+
+
+@tuned_jit(static_argnums=2)
+def _bernoulli(key: Array, p: ArrayLike, shape: tuple[int, ...]) -> Array:
+    p = jnp.asarray(p, working_dtype(jax.dtypes.result_type(p, float)))
+    # Scaling by a power of two is exact, so these are the first 64 binary digits of p.
+    scaled = p * 2.0**32
+    whole = jnp.floor(scaled)
+    p_high, p_low = whole.astype(np.uint32), ((scaled - whole) * 2.0**32).astype(np.uint32)
+    high, low = words(key, shape)
+    below = (high < p_high) | ((high == p_high) & (low < p_low))
+    return (p == 1) | (below & (p > 0) & (p < 1))

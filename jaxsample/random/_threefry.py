@@ -1,0 +1,50 @@
+"""Threefry-2x32 (Salmon, Moraes, Dror and Shaw, 2011) with its rounds written out.
+
+These are the bits of JAX's default generator. On a CPU JAX runs the rounds as a loop over whole
+arrays; written out, they fuse with whatever uses them and are several times faster.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, UInt32
+
+IMPLEMENTATION = "threefry2x32"
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_KEY_PARITY = np.uint32(0x1BD11BDA)
+_MOST_DRAWS = 2**32
+
+
+def words(key: Array, shape: tuple[int, ...]) -> tuple[UInt32[Array, "..."], UInt32[Array, "..."]]:
+    """Two independent random words for each element of `shape`."""
+    size = math.prod(shape)
+    if size > _MOST_DRAWS:
+        raise ValueError(
+            f"shape {shape} holds more than 2**32 draws. Draw it in parts, each with its own key."
+        )
+    return encrypt(key, lax.iota(np.uint32, size).reshape(shape))
+
+
+@jax.jit
+def encrypt(
+    key: Array, counter: UInt32[Array, "*shape"]
+) -> tuple[UInt32[Array, "*shape"], UInt32[Array, "*shape"]]:
+    """The two words that `key` gives to each counter."""
+    if jax.random.key_impl(key) == IMPLEMENTATION:
+        first, second = jax.random.key_data(key)
+    else:
+        first, second = jax.random.bits(key, (2,), np.uint32)
+    schedule = (first, second, first ^ second ^ _KEY_PARITY)
+    left, right = jnp.broadcast_to(first, counter.shape), counter + second
+    for group in range(1, 6):
+        for rotation in _ROTATIONS[(group - 1) % 2]:
+            left = lax.add(left, right)
+            high = lax.shift_left(right, np.uint32(rotation))
+            low = lax.shift_right_logical(right, np.uint32(32 - rotation))
+            right = lax.bitwise_xor(lax.bitwise_or(high, low), left)
+        left = lax.add(left, schedule[group % 3])
+        right = lax.add(right, lax.add(schedule[(group + 1) % 3], np.uint32(group)))
+    return left, right
