@@ -1,0 +1,118 @@
+"""A pytree of draws, seen as a list of named scalar quantities."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree, Shaped
+
+from jaxsample._core.arguments import as_arrays
+from jaxsample._core.platform import tuned_jit
+from jaxsample._core.struct import Struct, static
+
+Chains = Float[Array, "chain draw"]
+
+# Draws analysed at a time, which bounds the memory that a diagnostic needs.
+_BATCH_ELEMENTS = 2**19
+
+Leaves = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+class Label(Struct):
+    """A traced index of a quantity, which a message formats as the quantity's name."""
+
+    index: Array
+    leaves: Leaves = static()
+
+    def __format__(self, spec: str) -> str:
+        return format(names_of(self.leaves)[int(self.index)], spec)
+
+
+def leaves_of(draws: PyTree) -> Leaves:
+    """Each leaf's name, and the shape of one of its draws."""
+    return tuple((name, leaf.shape[2:]) for name, leaf in named_leaves(draws).items())
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    """Leaves by their path, such as `layer.weights`. Those with no name of their own are `x`."""
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        parts = [jax.tree_util.keystr((step,), simple=True) for step in path]
+        if not path or isinstance(path[0], jax.tree_util.SequenceKey):
+            parts.insert(0, "x")
+        named[".".join(parts)] = leaf
+    return named
+
+
+def names_of(leaves: Leaves) -> list[str]:
+    return [
+        f"{name}[{','.join(map(str, index))}]" if index else name
+        for name, shape in leaves
+        for index in np.ndindex(shape)
+    ]
+
+
+def as_draws(draws: PyTree, minimum: int = 4) -> PyTree:
+    """Check that every leaf is chain x draw x ..., with the same chains and draws."""
+    draws = as_arrays("draws", draws)
+    shapes = [leaf.shape for leaf in jax.tree.leaves(draws)]
+    if len({shape[:2] for shape in shapes}) != 1 or len(shapes[0]) < 2 or not shapes[0][0]:
+        raise ValueError(
+            "draws must be shaped chain x draw x ..., with the same chains and draws in every "
+            f"leaf; got shapes {shapes}. For a single chain, pass draws[None]."
+        )
+    if shapes[0][1] < minimum:
+        raise ValueError(f"draws must hold {minimum} or more per chain; got {shapes[0][1]}.")
+    return draws
+
+
+def stack(draws: PyTree) -> Float[Array, "quantity chain draw"]:
+    """All quantities in one real array, in the order of `names_of`."""
+    leaves = jax.tree.leaves(draws)
+    dtype = jnp.result_type(np.float32, *leaves)
+    flat = [leaf.reshape(*leaf.shape[:2], math.prod(leaf.shape[2:])) for leaf in leaves]
+    return jnp.concatenate([jnp.moveaxis(leaf, 2, 0).astype(dtype) for leaf in flat])
+
+
+def map_stacked(function: Callable[..., PyTree], *stacked: Array) -> PyTree:
+    """Apply a function of one quantity to all, in batches of equal size."""
+    count = len(stacked[0])
+    num_batches = min(count, math.ceil(stacked[0].size / _BATCH_ELEMENTS))
+    if num_batches <= 1:
+        return jax.vmap(function)(*stacked)
+    size = math.ceil(count / num_batches)
+    # The last batch repeats a quantity, so that one program serves all.
+    batches = np.minimum(np.arange(math.ceil(count / size) * size), count - 1).reshape(-1, size)
+    outputs = jax.lax.map(lambda rows: jax.vmap(function)(*(x[rows] for x in stacked)), batches)
+    return jax.tree.map(lambda out: out.reshape(-1, *out.shape[2:])[:count], outputs)
+
+
+@tuned_jit(static_argnums=0)
+def for_each_quantity(function: Callable[..., Array], draws: PyTree, *args: Array) -> PyTree:
+    """`function(chains, *args)` for each quantity, with the leaves' own axes last."""
+
+    def apply(leaf: Array) -> Array:
+        outputs = map_stacked(lambda chains: function(chains, *args), stack(leaf))
+        return jnp.moveaxis(outputs, 0, -1).reshape(outputs.shape[1:] + leaf.shape[2:])
+
+    return jax.tree.map(apply, draws)
+
+
+def split_chains(chains: Shaped[Array, "chain draw"]) -> Shaped[Array, "half_chain half_draw"]:
+    """Each chain's two halves as separate chains; an odd draw in the middle is left out."""
+    half = chains.shape[1] // 2
+    return jnp.concatenate([chains[:, :half], chains[:, chains.shape[1] - half :]])
+
+
+def standardise(chains: Chains) -> tuple[Chains, Array, Array]:
+    """Deviations from the mean in units of the largest, with that mean and unit.
+
+    Shifting by a draw before any sum keeps a narrow quantity far from zero exact in float32.
+    """
+    shifted = chains - chains[0, 0]
+    offset = shifted.mean()
+    unit = jnp.abs(shifted - offset).max()
+    return (shifted - offset) / jnp.where(unit > 0, unit, 1), chains[0, 0] + offset, unit

@@ -1,0 +1,80 @@
+"""Ranks as normal scores (Vehtari, Gelman, Simpson, Carpenter and Buerkner, 2021)."""
+
+import functools
+from statistics import NormalDist
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import ndtri
+from jaxtyping import Array, Float, Int
+
+from jaxsample.diagnostics._quantities import Chains
+
+_NUM_BINS = 1024
+_PILOT_SIZE = 128
+
+
+def sort(values: Float[Array, "..."]) -> Float[Array, " n"]:
+    """All values in order. XLA sorts integers several times faster than floats on a CPU."""
+    keys = _flip_negatives(lax.bitcast_convert_type(values.ravel(), f"int{8 * values.itemsize}"))
+    return lax.bitcast_convert_type(_flip_negatives(lax.sort(keys, is_stable=False)), values.dtype)
+
+
+def quantile(ordered: Float[Array, " n"], probability: float) -> Float[Array, ""]:
+    """A quantile of sorted values, interpolated as NumPy does."""
+    position = probability * (ordered.size - 1)
+    lower, upper = ordered[int(np.floor(position))], ordered[int(np.ceil(position))]
+    return lower + (upper - lower) * (position % 1)
+
+
+def normal_scores(chains: Chains, ordered: Float[Array, " n"]) -> Chains:
+    """The normal quantile of each draw's rank among the sorted draws; ties share their mean."""
+    below = jnp.searchsorted(ordered, chains, side="left")
+    above = ordered.size - jnp.searchsorted(ordered, chains, side="right")
+    # Counted from the nearer end, as float32 cannot tell the top ranks of many draws from 1.
+    rank = (ordered.size + 1 - jnp.abs(below - above)).astype(chains.dtype) / 2
+    scores = jnp.sign(above - below) * ndtri((rank - 3 / 8) / (ordered.size + 1 / 4))
+    return jnp.where(jnp.isnan(chains), jnp.nan, scores)
+
+
+def folded_scores(chains: Chains, ordered: Float[Array, " n"]) -> Chains:
+    """Normal scores of the distance from the median, in which chains of unequal width differ."""
+    distances = jnp.abs(chains - quantile(ordered, 0.5))
+    return normal_scores(distances, sort(distances))
+
+
+def pilot_quartiles(chains: Chains) -> tuple[Array, Array, Array]:
+    """Rough quartiles, from a few draws that are spread over all chains and times."""
+    spread = (np.arange(min(_PILOT_SIZE, chains.size)) * (5**0.5 - 1) / 2) % 1
+    chain = (spread * chains.shape[0]).astype(int)
+    draw = np.arange(spread.size) * chains.shape[1] // spread.size
+    ordered = sort(chains[chain, draw])
+    return ordered[spread.size // 4], ordered[spread.size // 2], ordered[3 * spread.size // 4]
+
+
+def binned_scores(chains: Chains, quartiles: tuple[Array, Array, Array]) -> Chains:
+    """Normal scores with draws in the same narrow bin counted as ties.
+
+    Counting costs a fortieth of sorting. The bins widen outward, to cover heavy tails.
+    """
+    lower, median, upper = quartiles
+    offsets = chains - median
+    width = jnp.where(upper > lower, upper - lower, jnp.abs(offsets).mean())
+    squashed = jnp.nan_to_num(offsets / (width + jnp.abs(offsets)))
+    bins = jnp.minimum(((squashed + 1) * (_NUM_BINS / 2)).astype(np.int32), _NUM_BINS - 1)
+    counts = jnp.zeros(_NUM_BINS, np.int32).at[bins].add(1, mode="promise_in_bounds")
+    share_below = (jnp.cumsum(counts) - counts / 2) / chains.size
+    # A table, because XLA would fuse a formula into the gather and compute it for every draw.
+    table = jnp.asarray(_score_table(), chains.dtype)
+    scores = table.at[(share_below * table.size).astype(np.int32)].get(mode="clip")
+    return scores.at[bins].get(mode="promise_in_bounds")
+
+
+@functools.cache
+def _score_table() -> np.ndarray:
+    return np.vectorize(NormalDist().inv_cdf)((np.arange(4 * _NUM_BINS) + 0.5) / (4 * _NUM_BINS))
+
+
+def _flip_negatives(bits: Int[Array, " n"]) -> Int[Array, " n"]:
+    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)

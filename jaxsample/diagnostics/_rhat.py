@@ -1,0 +1,85 @@
+"""R-hat: how much more the draws vary in all than within a chain or a superchain."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from jaxsample._core.platform import matmul
+from jaxsample.diagnostics._quantities import (
+    Chains,
+    as_draws,
+    for_each_quantity,
+    split_chains,
+)
+from jaxsample.diagnostics._ranks import folded_scores, normal_scores, sort
+
+Membership = Float[Array, "superchain chain"]
+
+
+def rhat(draws: PyTree) -> PyTree:
+    """Rank-normalised split R-hat: the larger of its bulk and folded values. A constant gives 1."""
+    return for_each_quantity(_rhat, as_draws(draws))
+
+
+def nested_rhat(draws: PyTree, superchains: ArrayLike) -> PyTree:
+    """Rank-normalised nested R-hat (Margossian et al., 2024), which suits many short chains.
+
+    Args:
+        superchains: each chain's superchain, known before tracing. The chains of a superchain
+            must have started at the same point.
+    """
+    draws = as_draws(draws)
+    labels = np.asarray(superchains)
+    num_chains = len(jax.tree.leaves(draws)[0])
+    if labels.shape != (num_chains,) or len(np.unique(labels)) < 2:
+        raise ValueError(
+            f"superchains must give one label to each of the {num_chains} chains, and use at "
+            f"least two labels; got shape {labels.shape} with {len(np.unique(labels))}."
+        )
+    return for_each_quantity(_nested_rhat, draws, membership_of(np.tile(labels, 2)))
+
+
+def membership_of(labels: np.ndarray) -> Membership:
+    return jnp.asarray((np.unique(labels)[:, None] == labels).astype(np.float32))
+
+
+def scale_reduction(chains: Chains) -> Float[Array, ""]:
+    """Gelman and Rubin's statistic, on the values as they are."""
+    num_draws = chains.shape[1]
+    between, within = chains.mean(1).var(ddof=1), chains.var(1, ddof=1).mean()
+    ratio = jnp.sqrt(between / within + (num_draws - 1) / num_draws)
+    return jnp.where(chains.max() == chains.min(), 1, ratio)
+
+
+def superchain_variances(
+    means: Float[Array, " chain"], membership: Membership
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The variance of chain means between superchains, and within them."""
+    sizes = membership.sum(1)
+    centres = matmul(membership, means) / sizes
+    squares = matmul(membership, (means - matmul(centres, membership)) ** 2)
+    return centres.var(ddof=1), jnp.mean(squares / jnp.maximum(sizes - 1, 1))
+
+
+def nested_scale_reduction(chains: Chains, membership: Membership) -> Float[Array, ""]:
+    between, within = superchain_variances(chains.mean(1), membership)
+    ratio = jnp.sqrt(1 + between / (within + chains.var(1, ddof=1).mean()))
+    return jnp.where(chains.max() == chains.min(), 1, ratio)
+
+
+def _on_ranks(statistic: Callable[[Chains], Array], chains: Chains) -> Array:
+    halves = split_chains(chains)
+    ordered = sort(halves)
+    bulk, folded = normal_scores(halves, ordered), folded_scores(halves, ordered)
+    return jnp.maximum(statistic(bulk), statistic(folded))
+
+
+def _rhat(chains: Chains) -> Float[Array, ""]:
+    return _on_ranks(scale_reduction, chains)
+
+
+def _nested_rhat(chains: Chains, membership: Float[Array, "superchain half_chain"]) -> Array:
+    return _on_ranks(lambda scores: nested_scale_reduction(scores, membership), chains)

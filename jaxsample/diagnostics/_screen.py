@@ -1,0 +1,129 @@
+"""The statistics behind a verdict, at a cost that does not grow with the length of the run.
+
+They are the usual ones with two short cuts: ranks come from bins, and long runs are thinned.
+Thinning can only lower the ESS, so the verdict errs on the safe side.
+"""
+
+import math
+from statistics import NormalDist
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxsample._core.struct import Struct
+from jaxsample.diagnostics._ess import TAIL_PROBABILITY, effective_size
+from jaxsample.diagnostics._outliers import beyond_fences
+from jaxsample.diagnostics._quantities import Chains, map_stacked
+from jaxsample.diagnostics._ranks import binned_scores, pilot_quartiles
+from jaxsample.diagnostics._rhat import membership_of, superchain_variances
+
+SCREENED_DRAWS = 2**14
+# Shorter chains have too few lags for Geyer's estimator.
+_FEWEST_DRAWS = 12
+_TAIL_SCORE = NormalDist().inv_cdf(TAIL_PROBABILITY)
+
+
+class Effect(Struct):
+    """A departure from equilibrium, in a quantity's normal scores and in their sizes.
+
+    `size` is in units of the quantity's spread, and `score` in standard errors.
+    """
+
+    size: Array
+    score: Array
+
+
+class Screen(Struct):
+    """Statistics of each quantity."""
+
+    finite: Array
+    ess_bulk: Array
+    ess_tail: Array
+    num_outlying: Array
+    rhat: Array  # split; 0 for chains too short to have one
+    between_starts: Effect | None  # variance between superchains (if any) beyond that of chance
+    memory: Effect  # correlation between a chain's anchor and its later draws
+    drift: Effect  # change from the first half of the draws to the second
+
+
+def screening_stride(num_chains: int, num_draws: int) -> int:
+    """Screen every so many draws of each chain."""
+    return math.ceil(num_draws / max(math.ceil(SCREENED_DRAWS / num_chains), 2 * _FEWEST_DRAWS))
+
+
+def screen(
+    history: Float[Array, "quantity chain anchor_and_draws"], superchains: np.ndarray | None
+) -> Screen:
+    """Screen draws that each follow an anchor: a much earlier state of the same chain."""
+    return map_stacked(lambda chains: _screen_quantity(chains, superchains), history)
+
+
+def _screen_quantity(history: Chains, superchains: np.ndarray | None) -> Screen:
+    num_chains, num_draws = history.shape[0], history.shape[1] - 1
+    quartiles = pilot_quartiles(history[:, 1:])
+    scores = binned_scores(history, quartiles)
+    # A single draw serves as both halves.
+    half = max(num_draws // 2, 1)
+    halves = jnp.concatenate([scores[:, 1 : 1 + half], scores[:, -half:]])
+    sizes = jax.vmap(_ess)(jnp.stack([halves, halves < _TAIL_SCORE, halves > -_TAIL_SCORE]))
+    sizes = sizes if num_draws > 1 else jnp.full_like(sizes, num_chains)
+    mean_square = jnp.mean(halves**2)
+
+    def compare(anchor: Array, means: Array) -> tuple[Array, Effect | None, Effect, Effect]:
+        centre = means.mean()
+        scale = jax.lax.rsqrt(jnp.maximum(mean_square - centre**2, 1e-4))
+        anchor, means = (anchor - anchor.mean()) * scale, (means - centre) * scale
+        early, late = means[:num_chains], means[num_chains:]
+        between = jnp.mean(means**2)
+        ratio = between * means.size / (means.size - 1) / jnp.maximum(1 - between, 1e-6)
+        return (
+            jnp.sqrt((1 + ratio) * (half - 1) / half),
+            None if superchains is None else _between_starts((early + late) / 2, superchains),
+            _mean_effect(anchor * late),
+            _mean_effect(late - early),
+        )
+
+    rhat, between_starts, memory, drift = jax.vmap(compare)(
+        jnp.stack([scores[:, 0], jnp.abs(scores[:, 0])]),
+        jnp.stack([halves.mean(1), jnp.abs(halves).mean(1)]),
+    )
+    return Screen(
+        finite=jnp.isfinite(history[:, 1:]).all(),
+        ess_bulk=sizes[0],
+        ess_tail=sizes[1:].min(),
+        num_outlying=beyond_fences(history, quartiles).sum(),
+        rhat=rhat.max(),
+        between_starts=between_starts,
+        memory=memory,
+        drift=drift,
+    )
+
+
+def _ess(halves: Chains) -> Array:
+    if 2 * halves.shape[1] >= _FEWEST_DRAWS:
+        return effective_size(halves)
+    # Many chains show the error of their mean directly, however short they are.
+    means = halves.mean(1).reshape(2, -1).mean(0)
+    return jnp.fmin(means.size * halves.var() / means.var(), halves.size)
+
+
+def _mean_effect(values: Float[Array, " chain"]) -> Effect:
+    """Student's test that independent values average zero."""
+    mean, count = values.mean(), values.size
+    t = mean * jnp.sqrt(max(count - 1, 1) / (values.var() + 1e-12))
+    # Wallace's normal approximation.
+    return Effect(jnp.abs(mean), jnp.sqrt((count - 1.5) * jnp.log1p(t**2 / max(count - 1, 1))))
+
+
+def _between_starts(means: Float[Array, " chain"], superchains: np.ndarray) -> Effect:
+    """Nested R-hat as an analysis of variance, whose null law holds at any autocorrelation."""
+    membership = membership_of(superchains)
+    between, within = superchain_variances(means, membership)
+    sizes = np.unique(superchains, return_counts=True)[1]
+    by_chance = within * np.mean(1 / sizes) + 1e-12
+    # Paulson's normal approximation to the F distribution.
+    a, b = 2 / (9 * (len(sizes) - 1)), 2 / (9 * (means.size - len(sizes)))
+    root = jnp.cbrt(between / by_chance)
+    return Effect(between - by_chance, ((1 - b) * root - (1 - a)) / jnp.sqrt(b * root**2 + a))

@@ -1,0 +1,119 @@
+"""The table of estimates and diagnostics."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from jaxsample._core.platform import tuned_jit
+from jaxsample._core.struct import Struct, static
+from jaxsample._core.table import format_table
+from jaxsample.diagnostics._ess import effective_size, mean_error, tail_ess
+from jaxsample.diagnostics._quantities import (
+    Chains,
+    as_draws,
+    leaves_of,
+    map_stacked,
+    names_of,
+    split_chains,
+    stack,
+    standardise,
+)
+from jaxsample.diagnostics._ranks import folded_scores, normal_scores, quantile, sort
+from jaxsample.diagnostics._rhat import (
+    Membership,
+    membership_of,
+    nested_scale_reduction,
+    scale_reduction,
+)
+
+_LAYOUT = {
+    "mean": ("mean", "#.4g"),
+    "sd": ("sd", "#.4g"),
+    "lower": ("2.5%", "#.4g"),
+    "upper": ("97.5%", "#.4g"),
+    "mcse": ("MCSE", "#.2g"),
+    "ess_bulk": ("ESS bulk", ".0f"),
+    "ess_tail": ("ESS tail", ".0f"),
+    "rhat": ("R-hat", ".3f"),
+    "nested_rhat": ("nested R-hat", ".3f"),
+}
+
+
+class Summary(Struct):
+    """One entry per scalar quantity in each field; it prints as a table.
+
+    `lower` and `upper` bound the central 95% interval, and `mcse` is the error of the mean.
+    `summary["beta[0]"]` is one row, as a dict.
+    """
+
+    names: tuple[str, ...] = static()
+    mean: Array
+    sd: Array
+    lower: Array
+    upper: Array
+    mcse: Array
+    ess_bulk: Array
+    ess_tail: Array
+    rhat: Array
+    nested_rhat: Array | None = None
+
+    def to_dict(self) -> dict[str, np.ndarray]:
+        """The columns, as `pandas.DataFrame(summary.to_dict(), index=summary.names)` takes them."""
+        columns = {field: getattr(self, field) for field in _LAYOUT}
+        return {field: np.asarray(data) for field, data in columns.items() if data is not None}
+
+    def __getitem__(self, name: str) -> dict[str, float]:
+        if name not in self.names:
+            raise KeyError(f"No quantity is called {name!r}; the names begin {self.names[:5]}.")
+        row = self.names.index(name)
+        return {field: float(column[row]) for field, column in self.to_dict().items()}
+
+    def __repr__(self) -> str:
+        if np.ndim(self.mean) != 1:
+            return f"Summary of runs of shape {np.shape(self.mean)[:-1]}"
+        columns = {"": list(self.names)}
+        for field, values in self.to_dict().items():
+            heading, spec = _LAYOUT[field]
+            columns[heading] = [format(value, spec).rstrip(".") for value in values]
+        return format_table(columns)
+
+
+def summary(draws: PyTree, superchains: ArrayLike | None = None) -> Summary:
+    """Mean, sd, 95% interval, MCSE, ESS and R-hat; with `superchains`, nested R-hat too.
+
+    With fewer than four draws per chain, the diagnostics are NaN.
+    """
+    draws = as_draws(draws, minimum=1)
+    membership = None if superchains is None else membership_of(np.tile(superchains, 2))
+    return Summary(tuple(names_of(leaves_of(draws))), **_columns(draws, membership))
+
+
+@tuned_jit()
+def _columns(draws: PyTree, membership: Membership | None) -> dict[str, Array]:
+    return map_stacked(lambda chains: _row(chains, membership), stack(draws))
+
+
+def _row(
+    chains: Chains, membership: Float[Array, "superchain half_chain"] | None
+) -> dict[str, Array]:
+    deviations, mean, unit = standardise(chains)
+    ordered = sort(chains)
+    row = {
+        "mean": mean,
+        "sd": unit * deviations.std(ddof=1),
+        "lower": quantile(ordered, 0.025),
+        "upper": quantile(ordered, 0.975),
+    }
+    if chains.shape[1] < 4:
+        return row | dict.fromkeys(("mcse", "ess_bulk", "ess_tail", "rhat"), jnp.array(jnp.nan))
+    row |= {"mcse": mean_error(chains), "ess_tail": tail_ess(chains, ordered)}
+    halves = split_chains(chains)
+    ordered = ordered if halves.size == chains.size else sort(halves)
+    bulk, folded = normal_scores(halves, ordered), folded_scores(halves, ordered)
+    row["ess_bulk"] = effective_size(bulk)
+    row["rhat"] = jnp.maximum(scale_reduction(bulk), scale_reduction(folded))
+    if membership is not None:
+        row["nested_rhat"] = jnp.maximum(
+            nested_scale_reduction(bulk, membership), nested_scale_reduction(folded, membership)
+        )
+    return row

@@ -1,0 +1,76 @@
+"""Metropolis-Hastings with a user's proposal."""
+
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from jaxsample import random
+from jaxsample._core.distributions import example_key
+from jaxsample._core.functions import (
+    TracedFunction,
+    as_pytree_function,
+    require_scalar,
+    trace_function,
+)
+from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, State, accept_or_reject
+
+
+class MetropolisHastings(Kernel):
+    """Any proposal, with the Hastings (1970) correction, on pytrees of reals or integers.
+
+    Where there are constraints, proposals are made in the unconstrained space.
+
+    Attributes:
+        propose: `propose(key, x)` gives one new position.
+        log_proposal: `log_proposal(to, from_)` is its log density. None means that it is symmetric.
+    """
+
+    propose: Callable[[Array, PyTree], PyTree]
+    log_proposal: Callable[[PyTree, PyTree], Array] | None = None
+
+    def __post_init__(self) -> None:
+        vars(self)["propose"] = as_pytree_function("propose", self.propose)
+        if self.log_proposal is not None:
+            vars(self)["log_proposal"] = as_pytree_function("log_proposal", self.log_proposal)
+
+    def prepare(self, target: TracedFunction, position: PyTree) -> Self:
+        propose = trace_function("propose", self.propose, example_key(), position)
+        if _describe(propose.output) != _describe(position):
+            raise ValueError(
+                f"propose must return a position like the one it is given, {_describe(position)}; "
+                f"it returned {_describe(propose.output)}."
+            )
+        if self.log_proposal is None:
+            return self.replace(propose=propose)
+        log_proposal = trace_function("log_proposal", self.log_proposal, position, position)
+        require_scalar("log_proposal", log_proposal)
+        return self.replace(propose=propose, log_proposal=log_proposal)
+
+    def noise(self, key: Array, state: State) -> tuple[Array, Array]:
+        propose_key, accept_key = random.split(key)
+        shape, dtype = state.log_density.shape, state.log_density.dtype
+        return random.split(propose_key, shape), random.uniform(accept_key, shape, dtype)
+
+    def move(
+        self, noise: tuple[Array, Array], target: LogDensity, state: State, tuning: None
+    ) -> tuple[State, Info]:
+        keys, uniform = noise
+        old = state.position
+        new = jax.vmap(self.propose, in_axes=(0, -1), out_axes=-1)(keys, old)
+        proposal = self.init(target, jax.tree.map(lambda a, b: a.astype(b.dtype), new, old))
+        log_ratio = proposal.log_density - state.log_density
+        if self.log_proposal is not None:
+            log_proposal = jax.vmap(self.log_proposal, in_axes=-1)
+            log_ratio += log_proposal(old, proposal.position) - log_proposal(proposal.position, old)
+        state, acceptance = accept_or_reject(uniform, log_ratio, proposal, state)
+        return state, Info(acceptance.astype(uniform.dtype), None)
+
+
+def _describe(position: PyTree) -> PyTree:
+    def kind(leaf: Array) -> str:
+        return "real" if jnp.issubdtype(leaf.dtype, jnp.floating) else "integer"
+
+    return jax.tree.map(lambda leaf: f"{kind(leaf)}{list(leaf.shape)}", position)

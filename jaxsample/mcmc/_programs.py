@@ -1,0 +1,199 @@
+"""The compiled parts of a run. Bounds, lengths and thinning are traced, so they compile nothing."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxsample import random
+from jaxsample._core.functions import TracedFunction
+from jaxsample._core.platform import noise_block_size, tuned_jit
+from jaxsample._core.problems import Problem, any_occurred, blank_if, invalid
+from jaxsample._core.struct import Struct
+from jaxsample.mcmc._kernel import Kernel
+from jaxsample.mcmc._starts import NUM_TRIES, restart_stragglers, scatter
+
+Carry = TypeVar("Carry")
+
+_MOST_BLOCK_STEPS = 16
+# Shares of warm-up at which the chains' progress is reviewed, and stragglers are restarted.
+_REVIEW_SHARES = (0.15, 0.22, 0.29, 0.36, 0.43, 0.5)
+
+
+class Chains(Struct):
+    """All that passes from step to step.
+
+    Attributes:
+        anchor: the positions at the last review, half-way through warm-up, which the draws
+            should have forgotten.
+        acceptance, divergences: each chain's totals over all steps since warm-up.
+    """
+
+    state: Any
+    tuning: Any
+    anchor: PyTree
+    anchor_log_density: Float[Array, " chain"]
+    acceptance: Float[Array, " chain"]
+    divergences: Int[Array, " chain"]
+
+
+@tuned_jit(static_argnames="num_chains")
+def start(
+    key: Array,
+    kernel: Kernel,
+    target: TracedFunction,
+    centre: PyTree,
+    starts: PyTree,
+    num_chains: int,
+) -> tuple[Chains, tuple[Array, Array], tuple[Problem, ...]]:
+    """The first state, the keys for warm-up and for the draws, and what is wrong so far."""
+    start_key, warmup_key, draw_key = random.split(key, 3)
+    if starts is None:
+        state = scatter(start_key, kernel, target, centre, num_chains)
+        message = (
+            f"No start with a finite log density was found in {NUM_TRIES} tries around init. "
+            "Give an init inside the support, declare bounds with constraints=, and look for NaN "
+            "in the data."
+        )
+    else:
+        state = kernel.init(target, starts)
+        message = "The log density is -inf or NaN at {count} of the starts. Move them inside it."
+    lacking = jnp.sum(state.log_density == -jnp.inf)
+    zeros = jnp.zeros_like(state.log_density)
+    tuning = kernel.init_tuning(state)
+    chains = Chains(state, tuning, state.position, state.log_density, zeros, zeros.astype(np.int32))
+    checks = (invalid(lacking > 0, message, count=lacking), *kernel.check(state))
+    return chains, (warmup_key, draw_key), checks
+
+
+@tuned_jit()
+def warm_up(
+    key: Array,
+    kernel: Kernel,
+    target: TracedFunction,
+    chains: Chains,
+    start: Array,
+    stop: Array,
+    num_warmup: Array,
+) -> Chains:
+    """Warm-up steps `start` to `stop`."""
+
+    def take_step(step: Array, noise: PyTree, chains: Chains) -> Chains:
+        state, info = kernel.move(noise, target, chains.state, chains.tuning)
+        progress = ((step + 1) / num_warmup).astype(np.float32)
+        tuning = kernel.adapt(chains.tuning, state, info, progress)
+
+        def review() -> tuple[Any, PyTree, Array]:
+            restarted = restart_stragglers(state, chains.anchor_log_density)
+            return restarted, restarted.position, restarted.log_density
+
+        state, anchor, log_density = lax.cond(
+            jnp.any(step + 1 == (np.array(_REVIEW_SHARES) * num_warmup).astype(np.int32)),
+            review,
+            lambda: (state, chains.anchor, chains.anchor_log_density),
+        )
+        return chains.replace(
+            state=state, tuning=tuning, anchor=anchor, anchor_log_density=log_density
+        )
+
+    return _run_steps(key, kernel, chains.state, take_step, chains, start, stop)
+
+
+@tuned_jit(static_argnames="num_draws")
+def empty_store(kernel: Kernel, target: TracedFunction, chains: Chains, num_draws: int) -> PyTree:
+    """Room for `num_draws` records, with the draw axis first."""
+
+    def one_record(key: Array) -> PyTree:
+        noise = kernel.noise(key, chains.state)
+        return _record(*kernel.move(noise, target, chains.state, chains.tuning))
+
+    shapes = jax.eval_shape(one_record, jax.eval_shape(jax.random.key, 0))
+    return jax.tree.map(lambda leaf: jnp.zeros((num_draws, *leaf.shape), leaf.dtype), shapes)
+
+
+@tuned_jit(donate_argnames="store")
+def draw(
+    key: Array,
+    kernel: Kernel,
+    target: TracedFunction,
+    chains: Chains,
+    store: PyTree,
+    start: Array,
+    stop: Array,
+    offset: Array,
+    thin: Array,
+) -> tuple[Chains, PyTree]:
+    """Steps `start` to `stop` of a segment that begins `offset` steps after warm-up."""
+
+    def take_step(step: Array, noise: PyTree, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        state, store, acceptance, divergences = carry
+        state, info = kernel.move(noise, target, state, chains.tuning)
+        # Steps that are thinned away overwrite one slot, which stays in cache.
+        slot = lax.div(step - offset, thin)
+        store = jax.tree.map(
+            lambda slots, value: lax.dynamic_update_index_in_dim(slots, value, slot, 0),
+            store,
+            _record(state, info),
+        )
+        if info.diverged is not None:
+            divergences += info.diverged
+        return state, store, acceptance + info.acceptance.astype(acceptance.dtype), divergences
+
+    carry = (chains.state, store, chains.acceptance, chains.divergences)
+    state, store, acceptance, divergences = _run_steps(
+        key, kernel, chains.state, take_step, carry, offset + start, offset + stop
+    )
+    return chains.replace(state=state, acceptance=acceptance, divergences=divergences), store
+
+
+@tuned_jit()
+def publish(
+    constrain: TracedFunction, store: PyTree, chains: Chains, checks: tuple[Problem, ...]
+) -> tuple[PyTree, dict[str, Array], PyTree, tuple[Problem, ...]]:
+    """Stored records as users see them: draws and statistics, chain x draw x ..., and anchors."""
+    pole = invalid(
+        jnp.any(chains.state.log_density == jnp.inf),
+        "The log density is +inf somewhere, and chains are stuck there. Look for an overflow or "
+        "a division by zero, and declare bounds with constraints=.",
+    )
+    checks = (*checks, pole)
+    positions, stats = store
+    per_chain = jax.vmap(constrain, in_axes=-1)
+    draws = blank_if(any_occurred(checks), jax.vmap(per_chain, out_axes=1)(positions))
+    return draws, jax.tree.map(jnp.transpose, stats), per_chain(chains.anchor), checks
+
+
+def _record(state: Any, info: Any) -> tuple[PyTree, dict[str, Array]]:
+    stats = {"log_density": state.log_density, "acceptance": info.acceptance}
+    return state.position, stats if info.diverged is None else stats | {"diverged": info.diverged}
+
+
+def _run_steps(
+    key: Array,
+    kernel: Kernel,
+    state: Any,
+    take_step: Callable[[Array, PyTree, Carry], Carry],
+    carry: Carry,
+    start: Array,
+    stop: Array,
+) -> Carry:
+    """Step t gets the noise of `fold_in(key, t)`, drawn for a block of steps at a time."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(state.position))
+    block = min(max(noise_block_size() // size, 1), _MOST_BLOCK_STEPS)
+
+    def run_block(index: Array, carry: Carry) -> Carry:
+        first = start + index * block
+        steps = first + np.arange(block, dtype=np.int32)
+        noise = jax.vmap(lambda step: kernel.noise(random.fold_in(key, step), state))(steps)
+
+        def run_step(i: Array, carry: Carry) -> Carry:
+            own = jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, i, 0, False), noise)
+            return take_step(first + i, own, carry)
+
+        return lax.fori_loop(0, jnp.minimum(block, stop - first), run_step, carry)
+
+    return lax.fori_loop(0, (stop - start + block - 1) // block, run_block, carry)

@@ -1,0 +1,113 @@
+"""What `sample` returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.arguments import as_count, is_concrete
+from jaxsample._core.problems import Checked
+from jaxsample._core.struct import static
+from jaxsample.diagnostics import Summary, summary
+from jaxsample.diagnostics._quantities import leaves_of, names_of, stack
+from jaxsample.mcmc._arviz import to_arviz
+from jaxsample.mcmc._starts import superchains_of
+from jaxsample.targets._numpyro import Model
+
+_MOST_PRINTED = 12
+
+
+class Result(Checked):
+    """Draws, with a verdict in `ok`, `problems` and `check()`. It prints as a short table.
+
+    Attributes:
+        draws: like one position, with every leaf chain x draw x ....
+        stats: `log_density` (in unconstrained space), `acceptance` and, for HMC, `diverged`, at
+            each kept draw.
+        acceptance_rate, num_divergences: over all steps after warm-up, kept or not.
+        tuning: what the kernel learned in warm-up.
+        num_chains, num_warmup, num_draws, thin: the sizes that were used. Given to `sample` with
+            the same key, they reproduce the draws.
+        stop_reason: why a run that chose its own length ended; else None.
+    """
+
+    draws: PyTree
+    stats: dict[str, Array]
+    acceptance_rate: Array
+    num_divergences: Array
+    tuning: Any
+    source: Any
+    num_chains: int = static()
+    num_warmup: int = static()
+    num_draws: int = static()
+    thin: int = static()
+    scattered: bool = static()
+    stop_reason: str | None = static()
+
+    @property
+    def superchains(self) -> np.ndarray | None:
+        """Each chain's superchain, for nested R-hat; None for few chains or given starts."""
+        return superchains_of(self.num_chains) if self.scattered else None
+
+    def summary(self) -> Summary:
+        """Mean, sd, 95% interval, MCSE, ESS and R-hat of every quantity, from all the draws."""
+        self._require_single_run("summary")
+        return summary(self.draws, self.superchains)
+
+    def samples(self, n: int | None = None, *, deterministic: bool = False) -> PyTree:
+        """`n` draws (default: all) on one leading axis, spread evenly over chains and time.
+
+        They suit NumPyro's `Predictive` and `log_likelihood`. Deterministic sites are left out
+        unless asked for, because `log_likelihood` would reuse them on new data.
+        """
+        self._require_single_run("samples")
+        total = self.num_chains * self.num_draws
+        n = total if n is None else as_count("n", n)
+        if n > total:
+            raise ValueError(f"n is {n}, but there are only {total} draws. Raise num_draws.")
+        draws = self.draws
+        if isinstance(self.source, Model) and not deterministic:
+            draws = {name: draws[name] for name in self.source.sites.latent}
+        index = np.arange(n)
+        chain, draw = index % self.num_chains, index * self.num_draws // n
+        return jax.tree.map(lambda leaf: leaf[chain, draw], draws)
+
+    def to_arviz(self, log_likelihood: bool | Callable[[PyTree], PyTree] = False) -> Any:
+        """The draws and sampler statistics as an `xarray.DataTree`, for ArviZ.
+
+        Args:
+            log_likelihood: True adds the pointwise log likelihood of a NumPyro model's observed
+                sites. For other targets, pass a function from one draw to those values.
+        """
+        self._require_single_run("to_arviz")
+        return to_arviz(self.draws, self.stats, self.source, log_likelihood)
+
+    def __repr__(self) -> str:
+        thinned = f" (1 in {self.thin} steps)" if self.thin > 1 else ""
+        sizes = (
+            f"{self.num_chains} chains x {self.num_draws} draws{thinned} after "
+            f"{self.num_warmup} warm-up steps"
+        )
+        if not is_concrete(self.checks):
+            return f"Result of {sizes}, traced"
+        if np.ndim(self.ok):
+            return f"{np.size(self.ok)} runs of {sizes}: {int(np.sum(self.ok))} ok"
+        names = names_of(leaves_of(self.draws))
+        first = stack(self.draws)[:_MOST_PRINTED].transpose(1, 2, 0)
+        lines = [
+            f"{'ok' if self.ok else 'NOT OK'}: {sizes}; acceptance {self.acceptance_rate:.2f}, "
+            f"{self.num_divergences} divergences",
+            repr(summary(first, self.superchains).replace(names=tuple(names[:_MOST_PRINTED]))),
+        ]
+        if len(names) > _MOST_PRINTED:
+            lines.append(f"... and {len(names) - _MOST_PRINTED} more in .summary()")
+        return "\n".join([*lines, *self.problems, *filter(None, [self.stop_reason])])
+
+    def _require_single_run(self, method: str) -> None:
+        if np.ndim(self.acceptance_rate):
+            raise ValueError(
+                f"{method}() needs one run, but this result holds a batch from vmap. Pick one with "
+                "jax.tree.map(lambda leaf: leaf[i], result)."
+            )

@@ -1,0 +1,147 @@
+"""The one call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.arguments import as_count, as_key
+from jaxsample._core.functions import TracedFunction, trace_function
+from jaxsample._core.loop import ChunkedLoop
+from jaxsample._core.platform import default_num_chains, is_bare
+from jaxsample._core.problems import announce
+from jaxsample.diagnostics._quantities import named_leaves
+from jaxsample.mcmc import _lengths as lengths
+from jaxsample.mcmc._hmc import HMC
+from jaxsample.mcmc._kernel import Kernel
+from jaxsample.mcmc._result import Result
+from jaxsample.mcmc._run import Run
+from jaxsample.targets import Target
+from jaxsample.targets._resolve import as_starts, as_target, unconstrain_starts
+
+Judge = str | Sequence[str] | Callable[[PyTree], PyTree] | None
+
+
+def sample(
+    key: Array,
+    target: Any,
+    init: PyTree = None,
+    *,
+    kernel: Kernel | None = None,
+    num_chains: int | None = None,
+    num_warmup: int | None = None,
+    num_draws: int | None = None,
+    thin: int = 1,
+    constraints: PyTree = None,
+    starts: PyTree = None,
+    judge: Judge = None,
+    progress: bool | None = None,
+) -> Result:
+    """Draw from `target` with many Markov chains, and say whether the draws can be trusted.
+
+    Args:
+        target: a log density of one position, a `from_numpyro` target, or a distribution.
+        init: one position, a pytree. Chains start within 2 of it in unconstrained space; integer
+            leaves start at it. A function needs it. For a model it may give some of the sites.
+        kernel: `HMC()` unless given.
+        num_chains: 64 on a CPU and 1,024 on an accelerator, unless given.
+        num_warmup: steps for tuning, which are not kept. The default depends on the kernel.
+        num_draws: per chain, after thinning. Unless it is given, the run is doubled, at most six
+            times, until the bulk ESS is 10,000. Under `jit` or `vmap` it is a fixed 65,536 draws
+            in all, and at least 128 per chain.
+        thin: keep one step in this many; the others are never stored.
+        constraints: NumPyro constraints, as a pytree that matches `init` or a part of it.
+        starts: exact starts in place of `init`, with one row per chain in every leaf.
+        judge: the names of the quantities that `ok` and the length of the run depend on, or a
+            function from one draw to them. The default is all.
+        progress: True or False; by default a bar appears after two seconds.
+
+    Raises:
+        SamplingError: the result is invalid. Under `jit` or `vmap` its draws are NaN instead.
+
+    Warns:
+        SamplingWarning: the result is doubtful, and `ok` is false.
+    """
+    key, thin = as_key(key), as_count("thin", thin)
+    kernel = HMC() if kernel is None else kernel
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel must be a kernel object, such as js.mcmc.HMC(); got {kernel!r}.")
+    target, starts, num_chains = _resolve_starts(target, init, constraints, starts, num_chains)
+    kernel = kernel.prepare(target.log_density, target.centre)
+    judged = _judged_quantities(judge, target)
+
+    factor = 1 if is_bare() else lengths.TRACED_FACTOR
+    may_grow = is_bare() and num_draws is None
+    may_retry = num_warmup is None
+    if num_warmup is None:
+        dimension = sum(leaf.size for leaf in jax.tree.leaves(target.centre))
+        # Only a run that may grow can make up for a warm-up that proves too short.
+        num_warmup = kernel.default_warmup(dimension) * (1 if may_grow else lengths.TRACED_FACTOR)
+    if num_draws is None:
+        num_draws = factor * lengths.first_num_draws(num_chains)
+    num_warmup = as_count("num_warmup", num_warmup, minimum=0)
+    num_draws = as_count("num_draws", num_draws)
+    room = _room_for_draws(target, num_chains, num_warmup, num_draws, thin)
+
+    with ChunkedLoop(progress) as loop:
+        run = Run(key, kernel, target, starts, num_chains, thin, judged, loop)
+        stop_reason = None
+        if may_grow:
+            stop_reason = lengths.run_until_enough(run, num_warmup, num_draws, may_retry, room)
+        else:
+            run.begin(num_warmup, num_draws)
+    result = run.result(stop_reason)
+    announce(result, *filter(None, [stop_reason]))
+    return result
+
+
+def _resolve_starts(
+    target: Any, init: PyTree, constraints: PyTree, starts: PyTree, num_chains: int | None
+) -> tuple[Target, PyTree, int]:
+    if starts is None:
+        num_chains = default_num_chains() if num_chains is None else num_chains
+        return as_target(target, init, constraints), None, as_count("num_chains", num_chains)
+    if init is not None:
+        raise ValueError("Give init or starts, not both.")
+    starts = as_starts(starts)
+    num_rows = len(jax.tree.leaves(starts)[0])
+    if num_chains not in (None, num_rows):
+        raise ValueError(f"num_chains is {num_chains}, but starts has {num_rows} rows.")
+    example = None if isinstance(target, Target) else jax.tree.map(lambda leaf: leaf[0], starts)
+    target = as_target(target, example, constraints)
+    return target, unconstrain_starts(target, starts), num_rows
+
+
+def _judged_quantities(judge: Judge, target: Target) -> TracedFunction | None:
+    if judge is None:
+        return None
+    example = target.constrain.output
+    if callable(judge):
+        judged = trace_function("judge", judge, example)
+    else:
+        names, known = [judge] if isinstance(judge, str) else list(judge), named_leaves(example)
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"judge names {unknown}, but the draws hold {list(known)}.")
+        judged = trace_function(
+            "judge", lambda draw: {name: named_leaves(draw)[name] for name in names}, example
+        )
+    if not sum(leaf.size for leaf in jax.tree.leaves(judged.output)):
+        raise ValueError("judge must choose at least one quantity.")
+    return judged
+
+
+def _room_for_draws(
+    target: Target, num_chains: int, num_warmup: int, num_draws: int, thin: int
+) -> int:
+    """The most draws per chain that the run may hold; it refuses a run that starts beyond it."""
+    room = lengths.most_draws(target, num_chains)
+    if num_draws > room:
+        raise ValueError(
+            f"{num_chains:,} chains x {num_draws:,} draws do not fit in memory, which has room for "
+            f"{room:,} per chain. Lower num_draws and raise thin, which takes the same steps but "
+            "stores only what it keeps; or lower num_chains."
+        )
+    if max(num_warmup, num_draws * thin) > lengths.MOST_STEPS:
+        raise ValueError(f"num_warmup and num_draws * thin may not exceed {lengths.MOST_STEPS:,}.")
+    return min(room, lengths.MOST_STEPS // thin)

@@ -1,0 +1,168 @@
+"""Targets from NumPyro models.
+
+The model is only ever traced, never run eagerly, which would compile each operation on its own.
+"""
+
+import importlib.util
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.fingerprint import Opaque, as_hashable
+from jaxsample._core.functions import trace_function
+from jaxsample._core.struct import static
+from jaxsample.targets._sites import Sites, find_sites
+from jaxsample.targets._target import Source, Target
+
+
+class Model(Source):
+    """A model with its arguments. The arrays among them are leaves; the rest is held as it is."""
+
+    arrays: list[Any]
+    others: tuple[Hashable, ...] = static()
+    structure: Any = static()
+    sites: Sites = static()
+
+    @property
+    def call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        """The model, its positional arguments and its keywords."""
+        others = (other.value if isinstance(other, Opaque) else other for other in self.others)
+        pairs = zip(self.arrays, others, strict=True)
+        return self.structure.unflatten(other if array is None else array for array, other in pairs)
+
+    def unconstrain(self, target: Target, values: PyTree, name: str) -> PyTree:
+        from numpyro.distributions.transforms import biject_to
+
+        self._check_values(target, values, name)
+        position = dict(target.centre)
+
+        def choose(site: dict[str, Any]) -> Array | None:
+            if site["type"] != "sample" or site["name"] not in position:
+                return None
+            key = site["name"]
+            if key in values:
+                return values[key].astype(position[key].dtype)
+            return biject_to(site["fn"].support)(position[key])
+
+        for key, site in self._trace(choose).items():
+            if key in values and key in position:
+                support = site["fn"].support
+                free = biject_to(support).inv(site["value"])
+                position[key] = jnp.where(jnp.all(support(site["value"])), free, jnp.nan)
+        return position
+
+    def blame(self, target: Target) -> str:
+        values = target.constrain(target.centre)
+        trace = self._trace(lambda site: values.get(site["name"]))
+        broken = [
+            repr(name)
+            for name, site in trace.items()
+            if site["type"] == "sample" and not np.isfinite(_log_prob(site)).all()
+        ]
+        if not broken:
+            return ""
+        return (
+            f"The log probability is not finite at site {', '.join(broken)}: look for NaN in its "
+            "data, and for observations outside its support."
+        )
+
+    def log_likelihood(self, values: dict[str, Array]) -> dict[str, Array]:
+        """The pointwise log likelihood of each observed site, for one draw."""
+        if self.sites.discrete:
+            raise ValueError(
+                "Pointwise log likelihoods are not available, because the discrete sites "
+                f"{self.sites.discrete} were summed out. Write the mixture as a MixtureSameFamily."
+            )
+        trace = self._trace(lambda site: values.get(site["name"]))
+        return {name: _log_prob(trace[name]) for name in self.sites.observed}
+
+    def _trace(self, choose: Callable[[dict[str, Any]], Array | None]) -> dict[str, Any]:
+        from numpyro import handlers
+
+        model, args, kwargs = self.call
+        chosen = handlers.substitute(model, substitute_fn=choose)
+        return handlers.trace(handlers.seed(chosen, 0)).get_trace(*args, **kwargs)
+
+    def _check_values(self, target: Target, values: PyTree, name: str) -> None:
+        shapes = {key: leaf.shape for key, leaf in target.constrain.output.items()}
+        if not isinstance(values, dict):
+            raise TypeError(f"{name} must be a dict from site names to values for a model.")
+        for key, value in values.items():
+            if key not in shapes:
+                raise ValueError(f"{name} names {key!r}, but the model's sites are {list(shapes)}.")
+            if (shape := getattr(value, "shape", "of a list")) != shapes[key]:
+                raise ValueError(
+                    f"{name}[{key!r}] must be an array of shape {shapes[key]}, not {shape}."
+                )
+
+
+def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Target:
+    """The posterior of `model(*args, **kwargs)`, with its constraints and deterministic sites.
+
+    The model is traced now, so the target keeps the data and globals of this moment. Discrete
+    latent sites are summed out, which needs `funsor`; deterministic sites that depend on them
+    are left out of the draws.
+    """
+    from numpyro import handlers
+    from numpyro.infer.util import constrain_fn, potential_energy
+
+    if not callable(model):
+        raise TypeError(f"model must be a NumPyro model function; got {type(model).__name__}.")
+    sites, centre = find_sites(model, args, kwargs)
+    joint = _summing_out(model, args, kwargs, sites) if sites.discrete else model
+
+    def log_density(position: dict[str, Array]) -> Array:
+        with handlers.seed(rng_seed=0):
+            return -potential_energy(joint, args, kwargs, position, enum=bool(sites.discrete))
+
+    def constrain(position: dict[str, Array]) -> dict[str, Array]:
+        with handlers.seed(rng_seed=0):
+            values = constrain_fn(model, args, kwargs, position, return_deterministic=True)
+        return {name: jnp.asarray(values[name]) for name in (*sites.latent, *sites.deterministic)}
+
+    leaves, structure = jax.tree.flatten((model, args, kwargs))
+    arrays = [_snapshot(leaf) for leaf in leaves]
+    others = tuple(
+        as_hashable(leaf) if array is None else None
+        for leaf, array in zip(leaves, arrays, strict=True)
+    )
+    return Target(
+        log_density=trace_function("the model", log_density, centre),
+        constrain=trace_function("the model", constrain, centre),
+        centre=centre,
+        source=Model(arrays, others, structure, sites),
+    )
+
+
+def _snapshot(leaf: Any) -> Any:
+    """A numeric array that its owner can no longer change, or None for anything else."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+        return leaf.copy()
+    return leaf if isinstance(leaf, jax.Array) else None
+
+
+def _log_prob(site: dict[str, Any]) -> Array:
+    return site["fn"].log_prob(site["value"])
+
+
+def _summing_out(
+    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], sites: Sites
+) -> Callable[..., Any]:
+    if importlib.util.find_spec("funsor") is None:
+        raise ImportError(
+            f"The model has the discrete latent site {', '.join(map(repr, sites.discrete))}. To "
+            "have it summed out, run `pip install funsor`; or write it as a MixtureSameFamily."
+        )
+    from numpyro.contrib.funsor import config_enumerate, enum
+    from numpyro.infer.util import initialize_model
+
+    # NumPyro refuses batch axes outside plates here; summing over them would be silently wrong.
+    jax.eval_shape(
+        lambda key: initialize_model(key, model, model_args=args, model_kwargs=kwargs).param_info,
+        jax.random.key(0),
+    )
+    return enum(config_enumerate(model), -sites.plate_depth - 1)

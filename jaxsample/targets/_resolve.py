@@ -1,0 +1,81 @@
+"""From whatever a user passes as a target, `init` and `starts`, to one `Target`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxsample._core.arguments import as_arrays, is_concrete
+from jaxsample._core.distributions import as_distribution, is_distribution
+from jaxsample._core.functions import trace_function
+from jaxsample.targets._density import evaluate, from_density
+from jaxsample.targets._target import Target
+
+
+def as_target(target: Any, init: PyTree, constraints: PyTree) -> Target:
+    """A target centred on `init`, from a `Target`, a distribution or a log-density function."""
+    init = as_arrays("init", init)
+    if isinstance(target, Target):
+        if constraints is not None:
+            raise ValueError("constraints cannot be given for a model; its sites have their own.")
+        if init is not None:
+            model = target
+            invert = trace_function("init", lambda x: model.source.unconstrain(model, x, "init"), init)
+            target = target.replace(centre=evaluate(invert, init))
+    elif is_distribution(target):
+        target = _from_distribution(target, init, constraints)
+    elif init is None and callable(target):
+        raise TypeError(
+            "init is needed with a log-density function, to give the shape of a position: for "
+            "example init=0.0 or init=jnp.zeros(3). For a NumPyro model, pass "
+            "js.from_numpyro(model, *args) as the target."
+        )
+    else:
+        target = from_density(target, init, constraints)
+    if not sum(leaf.size for leaf in jax.tree.leaves(target.centre)):
+        raise ValueError("init holds no numbers, so there is nothing to sample.")
+    _require_finite("init", target.centre)
+    return target
+
+
+def as_starts(starts: PyTree) -> PyTree:
+    """Check that every leaf has one row for each chain."""
+    starts = as_arrays("starts", starts)
+    shapes = [leaf.shape for leaf in jax.tree.leaves(starts)]
+    if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
+        raise ValueError(
+            f"Every leaf of starts must have one row per chain; got shapes {shapes}. To scatter "
+            "the chains around one position, pass it as init."
+        )
+    return starts
+
+
+def unconstrain_starts(target: Target, starts: PyTree) -> PyTree:
+    """Users' starts, one row per chain, as positions that end in the chain axis."""
+    invert = jax.vmap(lambda x: target.source.unconstrain(target, x, "starts"), out_axes=-1)
+    positions = evaluate(trace_function("starts", invert, starts), starts)
+    _require_finite("starts", positions)
+    return positions
+
+
+def _from_distribution(value: Any, init: PyTree, constraints: PyTree) -> Target:
+    distribution = as_distribution("target", value)
+    support = getattr(value, "support", None)
+    if constraints is None and support is not None and not support.is_discrete:
+        constraints = support
+    if init is None:
+        init = evaluate(distribution.sample, jax.random.key(0, impl="threefry2x32"))
+    # A new function, so that it is traced for the shapes of `init`.
+    return from_density(lambda x: distribution.log_prob(x), init, constraints)
+
+
+def _require_finite(name: str, positions: PyTree) -> None:
+    if not is_concrete(positions):
+        return
+    for path, leaf in jax.tree.leaves_with_path(positions):
+        if not np.isfinite(leaf).all():
+            raise ValueError(
+                f"{name}{jax.tree_util.keystr(path)} must be finite, and strictly inside its "
+                "constraint if it has one."
+            )

@@ -1,0 +1,38 @@
+"""A density on unconstrained space, with the maps to and from the user's own variables."""
+
+from typing import Any
+
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.functions import TracedFunction
+from jaxsample._core.struct import Struct
+
+
+class Source(Struct):
+    """What a target was made from. It knows the user's own variables."""
+
+    def unconstrain(self, target: "Target", values: PyTree, name: str) -> PyTree:
+        """The unconstrained position for `values`, with NaN where they are out of bounds."""
+        raise NotImplementedError
+
+    def blame(self, target: "Target") -> str:
+        """A hint at why the density is not finite, if there is one."""
+        return ""
+
+
+class Target(Struct):
+    """A log density of one unconstrained position; call it to evaluate it.
+
+    Attributes:
+        log_density: of a position, with the Jacobians of all constraints.
+        constrain: from a position to the values that users see.
+        centre: the position around which chains start.
+    """
+
+    log_density: TracedFunction
+    constrain: TracedFunction
+    centre: PyTree
+    source: Any
+
+    def __call__(self, position: PyTree) -> Array:
+        return self.log_density(position)
