@@ -16,7 +16,7 @@ from jaxsample._core.struct import Struct, static
 Chains = Float[Array, "chain draw"]
 
 # Draws analysed at a time, which bounds the memory that a diagnostic needs.
-_BATCH_ELEMENTS = 2**19
+_BATCH_ELEMENTS = 2**18
 
 Leaves = tuple[tuple[str, tuple[int, ...]], ...]
 

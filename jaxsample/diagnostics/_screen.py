@@ -22,6 +22,7 @@ from jaxsample.diagnostics._rhat import membership_of, superchain_variances
 SCREENED_DRAWS = 2**14
 # Shorter chains have too few lags for Geyer's estimator.
 _FEWEST_DRAWS = 12
+_MOST_ESS_CHAINS = 512
 _TAIL_SCORE = NormalDist().inv_cdf(TAIL_PROBABILITY)
 
 
@@ -50,7 +51,7 @@ class Screen(Struct):
 
 def screening_stride(num_chains: int, num_draws: int) -> int:
     """Screen every so many draws of each chain."""
-    return math.ceil(num_draws / max(math.ceil(SCREENED_DRAWS / num_chains), 2 * _FEWEST_DRAWS))
+    return math.ceil(num_draws / max(math.ceil(SCREENED_DRAWS / num_chains), 16))
 
 
 def screen(
@@ -67,7 +68,10 @@ def _screen_quantity(history: Chains, superchains: np.ndarray | None) -> Screen:
     # A single draw serves as both halves.
     half = max(num_draws // 2, 1)
     halves = jnp.concatenate([scores[:, 1 : 1 + half], scores[:, -half:]])
-    sizes = jax.vmap(_ess)(jnp.stack([halves, halves < _TAIL_SCORE, halves > -_TAIL_SCORE]))
+    # The ESS per chain needs only some of the chains.
+    some = halves.reshape(2, num_chains, half)[:, :_MOST_ESS_CHAINS].reshape(-1, half)
+    sizes = jax.vmap(_ess)(jnp.stack([some, some < _TAIL_SCORE, some > -_TAIL_SCORE]))
+    sizes *= len(halves) / len(some)
     sizes = sizes if num_draws > 1 else jnp.full_like(sizes, num_chains)
     mean_square = jnp.mean(halves**2)
 

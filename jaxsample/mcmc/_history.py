@@ -9,9 +9,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxsample._core.loop import read_row, write_row
+from jaxsample._core.platform import matmul
 from jaxsample._core.struct import Struct, static
 from jaxsample.mcmc._flat import Matrix
-from jaxsample.mcmc._metric import Columns, Evidence, Metric
+from jaxsample.mcmc._metric import Columns, DenseMetric, Evidence, Metric
 
 _SAMPLES_PER_DIMENSION = 32
 _FEWEST_SAMPLES, _MOST_SAMPLES = 256, 1024
@@ -19,7 +21,7 @@ _FEWEST_SNAPSHOTS = 4
 # A draw whose gradient is this many times the typical one is weighted down.
 _MOST_GRADIENT_RATIO = 5.0
 # See `Evidence.floor`. While searching, scales have to be free to grow.
-_SEARCH_FLOOR, _FLOOR = 1e-6, 0.5
+_SEARCH_FLOOR, _FLOOR = 1e-4, 0.5
 
 
 class History(Struct):
@@ -31,9 +33,10 @@ class History(Struct):
     stride: int = static()
 
     @classmethod
-    def empty(cls, flat: Matrix, has_gradients: bool, stride: int = 1) -> Self:
+    def empty(cls, flat: Matrix, metric: Metric, has_gradients: bool, stride: int = 1) -> Self:
         dimension, num_chains = flat.shape
-        capacity = min(max(_SAMPLES_PER_DIMENSION * dimension, _FEWEST_SAMPLES), _MOST_SAMPLES)
+        most = _MOST_SAMPLES if isinstance(metric, DenseMetric) else _FEWEST_SAMPLES
+        capacity = min(max(_SAMPLES_PER_DIMENSION * dimension, _FEWEST_SAMPLES), most)
         if not has_gradients:
             capacity *= 4
         width = min(num_chains, capacity // _FEWEST_SNAPSHOTS)
@@ -44,7 +47,7 @@ class History(Struct):
         depth, _, width = self.draws.shape
         slot = self.num_steps // self.stride % depth
         draws, gradients = jax.tree.map(
-            lambda ring, new: lax.dynamic_update_index_in_dim(ring, new[:, :width], slot, 0),
+            lambda ring, new: write_row(ring, slot, new[:, :width]),
             (self.draws, self.gradients),
             (flat, gradients),
         )
@@ -53,39 +56,49 @@ class History(Struct):
     def evidence(self, metric: Metric, searching: Array) -> Evidence:
         """The latest third of the run, and at least two snapshots.
 
-        Chains that are still searching stand where the curvature differs, so gradients are then
-        compared only within each chain, and every chain gets the same weight and size.
+        Chains that are still searching stand where the curvature differs, so their gradients are
+        compared only within each chain.
         """
         depth, dimension, width = self.draws.shape
         newest = (self.num_steps - 1) // self.stride
         age = (newest - np.arange(depth)) % depth
-        used = (age <= jnp.minimum(newest, newest // 3 + 1)).astype(self.draws.dtype)[:, None, None]
+        used = (age <= jnp.minimum(newest, newest // 3 + 1)).astype(self.draws.dtype)
         count = used.sum() * width
-
-        def columns(ring: Array) -> Columns:
-            return (ring * used * lax.rsqrt(count)).swapaxes(0, 1).reshape(dimension, -1)
-
-        if self.gradients is None:
-            draws = self.draws - jnp.sum(self.draws * used, axis=(0, 2), keepdims=True) / count
-            return Evidence(columns(draws), None, count, jnp.zeros_like(count))
+        within = searching & (newest > 0) & (self.gradients is not None)
 
         def centred(ring: Array) -> Columns:
-            own = jnp.sum(ring * used, axis=0) / used.sum()
-            within = searching & (newest > 0)
-            return columns(ring - jnp.where(within, own, own.mean(1, keepdims=True)))
+            # Relative to a snapshot, so that a chain that has not moved gives exact zeros.
+            latest = read_row(ring, newest % depth)
+            offsets = ring - latest
+            own = matmul(used / used.sum(), offsets.reshape(depth, -1)).reshape(-1, width)
+            means = latest + own
+            offsets += jnp.where(within, 0, means - means.mean(1, keepdims=True)) - own
+            weighted = offsets * (used * lax.rsqrt(count))[:, None, None]
+            return weighted.swapaxes(0, 1).reshape(dimension, -1)
 
-        draws, gradients = centred(self.draws), centred(self.gradients)
-        whitened = jnp.stack([metric.whiten(draws), metric.pull(gradients)])
-        sizes = jnp.abs(whitened).reshape(2, dimension * depth, width).max(1)
-        moved = sizes[0] > 0
-        log_sizes = jnp.log(jnp.where(moved, sizes + 1e-12, 1))
-        shrink = jnp.exp(log_sizes.sum(1, keepdims=True) / jnp.maximum(moved.sum(), 1) - log_sizes)
-        # One weight for a draw and its gradient keeps the linear relation between them.
-        capped = jnp.minimum(_MOST_GRADIENT_RATIO * shrink[1], 1)
-        weights = jnp.tile(jnp.where(searching, shrink * moved, capped), depth)
-        return Evidence(
-            draws * weights[0],
-            gradients * weights[1],
-            count,
-            jnp.where(searching, _SEARCH_FLOOR, _FLOOR).astype(draws.dtype),
-        )
+        floor = jnp.where(searching, _SEARCH_FLOOR, _FLOOR).astype(count.dtype)
+        evidence = Evidence(centred(self.draws), jax.tree.map(centred, self.gradients), count, floor)
+        return evidence if self.gradients is None else _balanced(evidence, metric, width, searching)
+
+
+def _balanced(evidence: Evidence, metric: Metric, num_chains: int, searching: Array) -> Evidence:
+    """Weight the chains, so that those in steep places do not decide the fit alone."""
+    whitened = evidence.under(metric)
+    assert evidence.gradients is not None
+    assert whitened.gradients is not None
+    sizes = jnp.stack([jnp.abs(whitened.draws).mean(0), jnp.abs(whitened.gradients).mean(0)])
+    sizes = sizes.reshape(2, -1, num_chains).sum(1)
+    moved = sizes[0] > 0
+    log_sizes = jnp.log(jnp.where(moved, sizes + 1e-20, 1))
+    typical = log_sizes.sum(1, keepdims=True) / jnp.maximum(moved.sum(), 1)
+    equalising = jnp.exp(typical - log_sizes)
+    # One weight for a draw and its gradient keeps the linear relation between them.
+    capped = jnp.minimum(_MOST_GRADIENT_RATIO * equalising[1], 1)
+    # Short moves are scaled up, or the floor would shrink the map again at every refit.
+    movement = jnp.exp(typical[0]) * num_chains * lax.rsqrt(evidence.count)
+    boost = jnp.maximum(_SEARCH_FLOOR**0.25 / movement, 1)
+    weights = jnp.where(searching, equalising * moved * boost, capped)
+    weights = jnp.tile(weights, evidence.draws.shape[1] // num_chains)
+    return evidence.replace(
+        draws=evidence.draws * weights[0], gradients=evidence.gradients * weights[1]
+    )

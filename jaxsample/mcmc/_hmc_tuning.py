@@ -42,13 +42,13 @@ class HMCTuning(Struct):
     @classmethod
     def initial(cls, flat: Matrix, kind: str | None, max_leapfrog_steps: int) -> Self:
         (dimension, num_chains), dtype = flat.shape, flat.dtype
-        kind = kind or choose_kind(dimension, has_gradients=True)
+        metric = identity_metric(kind or choose_kind(dimension, has_gradients=True), dimension, dtype)
         return cls(
             step_size=jnp.full(num_chains, 0.5 * dimension**-0.25, dtype),
             num_leapfrog_steps=jnp.ones((), dtype),
-            metric=identity_metric(kind, dimension, dtype),
+            metric=metric,
             trajectory=Trajectory.initial(dimension, dtype),
-            history=History.empty(flat, has_gradients=True),
+            history=History.empty(flat, metric, has_gradients=True),
             next_refit=jnp.zeros((), np.int32),
             divergence_rate=jnp.zeros((), dtype),
             max_leapfrog_steps=max_leapfrog_steps,

@@ -42,7 +42,7 @@ class Kernel(Struct):
         """Refuse a target that does not suit, and trace the user's functions for one position."""
         return self
 
-    def default_warmup(self, dimension: int) -> int:
+    def default_warmup(self, dimension: int, num_chains: int) -> int:
         """How many warm-up steps to take when the user does not say."""
         return 1000
 

@@ -22,7 +22,7 @@ Columns = Float[Array, "dimension sample"]
 KINDS = ("dense", "low_rank", "diagonal")
 _MOST_DENSE = 256
 _MOST_LOW_RANK = 4096
-_RANK = 24
+_RANK = 16
 # A low-rank direction is used only if it changes a scale by more than this factor.
 _WORTHWHILE_STRETCH = 1.4
 _MOST_CHANGE = 1e3
@@ -158,12 +158,8 @@ class LowRankMetric(Metric):
         return type(self)(axes.scale, matmul(basis, rotation), jnp.where(worthwhile, stretch, 1))
 
     def _stretched(self, columns: Columns, stretch: Array) -> Columns:
-        def apply(columns: Columns) -> Columns:
-            along = (stretch - 1)[:, None] * matmul(self.directions.T, columns)
-            return columns + matmul(self.directions, along)
-
-        # With nothing to stretch, this is the diagonal metric, at its cost.
-        return lax.cond(jnp.any(stretch != 1), apply, lambda columns: columns, columns)
+        along = (stretch - 1)[:, None] * matmul(self.directions.T, columns)
+        return columns + matmul(self.directions, along)
 
 
 def refitted(metric: Metric, evidence: Evidence) -> Metric:

@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxsample import random
 from jaxsample._core.functions import TracedFunction
+from jaxsample._core.loop import read_row, write_row
 from jaxsample._core.platform import noise_block_size, tuned_jit
-from jaxsample._core.problems import Problem, any_occurred, blank_if, invalid
+from jaxsample._core.problems import Problem, invalid
 from jaxsample._core.struct import Struct
 from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._starts import NUM_TRIES, restart_stragglers, scatter
@@ -135,7 +136,7 @@ def draw(
         # Steps that are thinned away overwrite one slot, which stays in cache.
         slot = lax.div(step - offset, thin)
         store = jax.tree.map(
-            lambda slots, value: lax.dynamic_update_index_in_dim(slots, value, slot, 0),
+            lambda slots, value: write_row(slots, slot, value),
             store,
             _record(state, info),
         )
@@ -163,7 +164,7 @@ def publish(
     checks = (*checks, pole)
     positions, stats = store
     per_chain = jax.vmap(constrain, in_axes=-1)
-    draws = blank_if(any_occurred(checks), jax.vmap(per_chain, out_axes=1)(positions))
+    draws = jax.vmap(per_chain, out_axes=1)(positions)
     return draws, jax.tree.map(jnp.transpose, stats), per_chain(chains.anchor), checks
 
 
@@ -191,9 +192,9 @@ def _run_steps(
         noise = jax.vmap(lambda step: kernel.noise(random.fold_in(key, step), state))(steps)
 
         def run_step(i: Array, carry: Carry) -> Carry:
-            own = jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, i, 0, False), noise)
+            own = jax.tree.map(lambda leaf: read_row(leaf, i), noise)
             return take_step(first + i, own, carry)
 
         return lax.fori_loop(0, jnp.minimum(block, stop - first), run_step, carry)
 
-    return lax.fori_loop(0, (stop - start + block - 1) // block, run_block, carry)
+    return lax.fori_loop(0, lax.div(stop - start + block - 1, np.int32(block)), run_block, carry)

@@ -53,7 +53,7 @@ class RandomWalk(Kernel):
         require_real("RandomWalk", position)
         return self
 
-    def default_warmup(self, dimension: int) -> int:
+    def default_warmup(self, dimension: int, num_chains: int) -> int:
         return 600 + 200 * dimension
 
     def init(self, target: LogDensity, positions: PyTree) -> FlatState:
@@ -63,11 +63,12 @@ class RandomWalk(Kernel):
         if self.scale is not None:
             return Metric(self._flat_scale(state))
         (dimension, num_chains), dtype = state.flat.shape, state.flat.dtype
+        metric = identity_metric(choose_kind(dimension, has_gradients=False), dimension, dtype)
         # A chain needs about `dimension` steps to get anywhere.
-        history = History.empty(state.flat, has_gradients=False, stride=dimension + 2)
+        history = History.empty(state.flat, metric, has_gradients=False, stride=dimension + 2)
         return RandomWalkTuning(
             step_size=jnp.full(num_chains, 2.38 / dimension**0.5, dtype),
-            metric=identity_metric(choose_kind(dimension, has_gradients=False), dimension, dtype),
+            metric=metric,
             history=history,
             next_refit=jnp.asarray(2 * history.stride, np.int32),
         )

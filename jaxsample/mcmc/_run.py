@@ -9,8 +9,8 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.loop import ChunkedLoop
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import SamplingError, raise_if_invalid
+from jaxsample._core.platform import is_bare, tuned_jit
+from jaxsample._core.problems import SamplingError, any_occurred, blank_if, raise_if_invalid
 from jaxsample.mcmc import _programs as programs
 from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._result import Result
@@ -65,8 +65,10 @@ class Run:
 
     def result(self, stop_reason: str | None) -> Result:
         draws, stats = _joined(list(zip(self._draws, self._stats, strict=True)))
+        if not is_bare():
+            draws = blank_if(jnp.asarray(any_occurred(self._checks)), draws)
         return Result(
-            checks=(*self._checks, *self._verdict.lasting, *self._verdict.mixing),
+            checks=(*self._checks, *self._verdict.checks),
             draws=draws,
             stats=stats,
             acceptance_rate=self._verdict.acceptance_rate,

@@ -9,12 +9,12 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.arguments import as_count, as_key
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.loop import ChunkedLoop
-from jaxsample._core.platform import default_num_chains, is_bare
+from jaxsample._core.platform import default_num_chains
 from jaxsample._core.problems import announce
 from jaxsample.diagnostics._quantities import named_leaves
-from jaxsample.mcmc import _lengths as lengths
 from jaxsample.mcmc._hmc import HMC
 from jaxsample.mcmc._kernel import Kernel
+from jaxsample.mcmc._lengths import plan_lengths, run_for
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._run import Run
 from jaxsample.targets import Target
@@ -48,8 +48,8 @@ def sample(
         num_chains: 64 on a CPU and 1,024 on an accelerator, unless given.
         num_warmup: steps for tuning, which are not kept. The default depends on the kernel.
         num_draws: per chain, after thinning. Unless it is given, the run is doubled, at most six
-            times, until the bulk ESS is 10,000. Under `jit` or `vmap` it is a fixed 65,536 draws
-            in all, and at least 128 per chain.
+            times, until the bulk ESS is 10,000. Under `jit` or `vmap` it is fixed, at
+            twice the kernel's `default_warmup` or 65,536 draws in all, whichever is more.
         thin: keep one step in this many; the others are never stored.
         constraints: NumPyro constraints, as a pytree that matches `init` or a part of it.
         starts: exact starts in place of `init`, with one row per chain in every leaf.
@@ -71,26 +71,11 @@ def sample(
     kernel = kernel.prepare(target.log_density, target.centre)
     judged = _judged_quantities(judge, target)
 
-    factor = 1 if is_bare() else lengths.TRACED_FACTOR
-    may_grow = is_bare() and num_draws is None
-    may_retry = num_warmup is None
-    if num_warmup is None:
-        dimension = sum(leaf.size for leaf in jax.tree.leaves(target.centre))
-        # Only a run that may grow can make up for a warm-up that proves too short.
-        num_warmup = kernel.default_warmup(dimension) * (1 if may_grow else lengths.TRACED_FACTOR)
-    if num_draws is None:
-        num_draws = factor * lengths.first_num_draws(num_chains)
-    num_warmup = as_count("num_warmup", num_warmup, minimum=0)
-    num_draws = as_count("num_draws", num_draws)
-    room = _room_for_draws(target, num_chains, num_warmup, num_draws, thin)
+    lengths = plan_lengths(kernel, target, num_chains, num_warmup, num_draws, thin)
 
     with ChunkedLoop(progress) as loop:
         run = Run(key, kernel, target, starts, num_chains, thin, judged, loop)
-        stop_reason = None
-        if may_grow:
-            stop_reason = lengths.run_until_enough(run, num_warmup, num_draws, may_retry, room)
-        else:
-            run.begin(num_warmup, num_draws)
+        stop_reason = run_for(run, lengths)
     result = run.result(stop_reason)
     announce(result, *filter(None, [stop_reason]))
     return result
@@ -129,19 +114,3 @@ def _judged_quantities(judge: Judge, target: Target) -> TracedFunction | None:
     if not sum(leaf.size for leaf in jax.tree.leaves(judged.output)):
         raise ValueError("judge must choose at least one quantity.")
     return judged
-
-
-def _room_for_draws(
-    target: Target, num_chains: int, num_warmup: int, num_draws: int, thin: int
-) -> int:
-    """The most draws per chain that the run may hold; it refuses a run that starts beyond it."""
-    room = lengths.most_draws(target, num_chains)
-    if num_draws > room:
-        raise ValueError(
-            f"{num_chains:,} chains x {num_draws:,} draws do not fit in memory, which has room for "
-            f"{room:,} per chain. Lower num_draws and raise thin, which takes the same steps but "
-            "stores only what it keeps; or lower num_chains."
-        )
-    if max(num_warmup, num_draws * thin) > lengths.MOST_STEPS:
-        raise ValueError(f"num_warmup and num_draws * thin may not exceed {lengths.MOST_STEPS:,}.")
-    return min(room, lengths.MOST_STEPS // thin)

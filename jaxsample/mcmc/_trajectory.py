@@ -1,8 +1,8 @@
 """How long HMC's trajectories are.
 
-A normal coordinate forgets its start after a quarter turn of its orbit, so the length is an angle
-times the sd of the widest whitened direction. The angle climbs the SNAPER criterion (Sountsov and
-Hoffman, 2021): the squared change of the squared distance along that direction.
+The length climbs the SNAPER criterion (Sountsov and Hoffman, 2021): the squared change of the
+squared distance along the widest whitened direction. For a normal, that peaks at a quarter turn
+of the orbit, pi / 2 times the direction's sd.
 """
 
 import math
@@ -37,7 +37,7 @@ class HMCInfo(Info):
 
 
 class Trajectory(Struct):
-    angle: Float[Array, ""]
+    length: Float[Array, ""]
     widest: Float[Array, " dimension"]
     variance: Float[Array, ""]
     criterion: Float[Array, ""]
@@ -48,13 +48,8 @@ class Trajectory(Struct):
         direction /= np.linalg.norm(direction)
         return cls(*(jnp.asarray(value, dtype) for value in (math.pi / 2, direction, 1, 4)))
 
-    @property
-    def length(self) -> Float[Array, ""]:
-        return self.angle * jnp.sqrt(self.variance)
-
     def learn(self, info: HMCInfo, metric: Metric, rate: Array) -> Self:
-        """One gradient step. The variance comes from fresh draws, as those that chose the
-        direction overstate it."""
+        """One gradient step, and an update of the variance that bounds the length."""
         centre = info.start.mean(1, keepdims=True)
         start, end = (matmul(self.widest, metric.whiten(x - centre)) for x in (info.start, info.end))
         jump = end**2 - start**2
@@ -66,12 +61,13 @@ class Trajectory(Struct):
         criterion = self.criterion + rate * (squared - self.criterion)
         # The last term is what a longer trajectory loses by ending outside the support.
         slope = (growth + _LENGTH_BONUS * squared) / criterion + 2 * jnp.log(1 - 0.99 * outside)
-        angle = self.angle * jnp.exp(0.15 * rate * jnp.clip(jnp.nan_to_num(slope), -2, 2))
+        length = self.length * jnp.exp(0.2 * rate * jnp.clip(jnp.nan_to_num(slope), -2, 2))
         ratio = jnp.clip(jnp.nan_to_num(variance / self.variance), 0, 4)
         ratio = ratio * start.size / (start.size - 1) if start.size > 1 else 1
+        variance = self.variance * (1 + 0.5 * rate * (ratio - 1))
         return self.replace(
-            angle=jnp.minimum(angle, _MOST_ANGLE),
-            variance=self.variance * (1 + 0.5 * rate * (ratio - 1)),
+            length=jnp.minimum(length, _MOST_ANGLE * jnp.sqrt(variance)),
+            variance=variance,
             criterion=jnp.where(jnp.isfinite(criterion), criterion, self.criterion),
         )
 

@@ -41,11 +41,16 @@ class Verdict(Struct):
     """The checks, by what could cure them, and the figures that guide the length of a run."""
 
     mixing: tuple[Problem, ...]
-    lasting: tuple[Problem, ...]
+    divergence: Problem
+    numerical: tuple[Problem, ...]
     ess_bulk: Array
     rhat: Array
     acceptance_rate: Array
     num_divergences: Array
+
+    @property
+    def checks(self) -> tuple[Problem, ...]:
+        return (*self.numerical, self.divergence, *self.mixing)
 
 
 def judge_run(
@@ -113,14 +118,14 @@ def _judge(
                 rate=acceptance_rate,
             ),
         ),
-        lasting=(
+        divergence=_divergence(num_divergences, num_chains * jnp.asarray(num_steps, np.float32)),
+        numerical=(
             doubtful(
                 ~found.finite.all(),
                 "{name} is NaN or infinite in some draws. Leave it out with judge= if that is "
                 "meant; else the target may be improper.",
                 name=Label(found.finite.argmin(), leaves),
             ),
-            _divergence(num_divergences, num_chains * jnp.asarray(num_steps, np.float32)),
             _coarse_density(state.log_density),
             _coarse_positions(state.position),
         ),
