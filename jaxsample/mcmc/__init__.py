@@ -1,5 +1,6 @@
 """Markov chain Monte Carlo: many chains in lock step, tuned together and judged together."""
 
+from jaxsample.mcmc._cross_check import CrossCheck, cross_check
 from jaxsample.mcmc._hmc import HMC
 from jaxsample.mcmc._kernel import Info, Kernel, State, accept_or_reject, log_densities
 from jaxsample.mcmc._metropolis import MetropolisHastings
@@ -9,6 +10,7 @@ from jaxsample.mcmc._sample import sample
 
 __all__ = [
     "HMC",
+    "CrossCheck",
     "Info",
     "Kernel",
     "MetropolisHastings",
@@ -16,6 +18,7 @@ __all__ = [
     "Result",
     "State",
     "accept_or_reject",
+    "cross_check",
     "log_densities",
     "sample",
 ]

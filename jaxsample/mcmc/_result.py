@@ -53,7 +53,7 @@ class Result(Checked):
 
     def summary(self) -> Summary:
         """Mean, sd, 95% interval, MCSE, ESS and R-hat of every quantity, from all the draws."""
-        self._require_single_run("summary")
+        self.require_single_run("summary")
         return summary(self.draws, self.superchains)
 
     def samples(self, n: int | None = None, *, deterministic: bool = False) -> PyTree:
@@ -62,7 +62,7 @@ class Result(Checked):
         They suit NumPyro's `Predictive` and `log_likelihood`. Deterministic sites are left out
         unless asked for, because `log_likelihood` would reuse them on new data.
         """
-        self._require_single_run("samples")
+        self.require_single_run("samples")
         total = self.num_chains * self.num_draws
         n = total if n is None else as_count("n", n)
         if n > total:
@@ -81,7 +81,7 @@ class Result(Checked):
             log_likelihood: True adds the pointwise log likelihood of a NumPyro model's observed
                 sites. For other targets, pass a function from one draw to those values.
         """
-        self._require_single_run("to_arviz")
+        self.require_single_run("to_arviz")
         return to_arviz(self.draws, self.stats, self.source, log_likelihood)
 
     def __repr__(self) -> str:
@@ -105,7 +105,7 @@ class Result(Checked):
             lines.append(f"... and {len(names) - _MOST_PRINTED} more in .summary()")
         return "\n".join([*lines, *self.problems, *filter(None, [self.stop_reason])])
 
-    def _require_single_run(self, method: str) -> None:
+    def require_single_run(self, method: str) -> None:
         if np.ndim(self.acceptance_rate):
             raise ValueError(
                 f"{method}() needs one run, but this result holds a batch from vmap. Pick one with "

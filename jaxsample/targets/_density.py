@@ -12,8 +12,9 @@ from jaxsample.targets._target import Source, Target
 
 
 class Density(Source):
-    """The constraint, or None, on each leaf of the user's position."""
+    """The user's `init`, and the constraint, or None, on each of its leaves."""
 
+    init: PyTree
     constraints: list[Any]
 
     def unconstrain(self, target: Target, values: PyTree, name: str) -> PyTree:
@@ -58,7 +59,7 @@ def from_density(
     log_density: Callable[[PyTree], Array], init: PyTree, constraints: PyTree = None
 ) -> Target:
     """The target for a function of positions like `init`."""
-    source = Density(_constraint_per_leaf(constraints, init))
+    source = Density(init, _constraint_per_leaf(constraints, init))
     user_density = trace_function("target", log_density, init)
     require_scalar("target", user_density)
     if user_density.output.dtype.itemsize < 4:
