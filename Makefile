@@ -8,7 +8,7 @@ demo: $(VENV)/.has-examples
 	$(RUN) examples/click_through.py $(ARGS)
 
 test: $(VENV)/.has-test
-	$(RUN) -m pytest -n 2
+	$(RUN) -m pytest -n 2 --dist loadfile
 
 test-slow: $(VENV)/.has-test
 	$(RUN) -m pytest -n 2 -m slow

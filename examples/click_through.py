@@ -88,7 +88,9 @@ def main() -> None:
 
     predictors = ((table - table.mean()) / table.std()).to_numpy()
     print(f"{len(table):,} rows, {outcome.mean():.1%} positive. The weights are per sd of:")
-    print(", ".join(f"[{index}] {name}" for index, name in enumerate(table)), end="\n\n", flush=True)
+    print(
+        ", ".join(f"[{index}] {name}" for index, name in enumerate(table)), end="\n\n", flush=True
+    )
 
     began = time.perf_counter()
     target = js.from_numpyro(model, predictors, outcome)
@@ -118,7 +120,8 @@ def main() -> None:
     print(
         f"jaxsample:    {first_seconds:.1f} s with compilation, for a bulk ESS of {ess:,.0f} "
         f"({second_seconds:.1f} s once compiled)\n"
-        f"NumPyro NUTS: {check.nuts_seconds:.1f} s with compilation, for a bulk ESS of {nuts_ess:,.0f}"
+        f"NumPyro NUTS: {check.nuts_seconds:.1f} s with compilation, "
+        f"for a bulk ESS of {nuts_ess:,.0f}"
     )
 
 

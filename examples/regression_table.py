@@ -40,7 +40,9 @@ def read_table(path: str, outcome: str) -> tuple[pd.DataFrame, np.ndarray]:
         )
     columns = [_predictors(cells[name]) for name in cells if cells[name].nunique() > 1]
     if not columns:
-        raise TableError(f"No column beside {outcome!r} varies, so there is nothing to predict from.")
+        raise TableError(
+            f"No column beside {outcome!r} varies, so there is nothing to predict from."
+        )
     return pd.concat(columns, axis=1), labels.to_numpy()
 
 
@@ -68,4 +70,6 @@ def _numbers(column: pd.Series) -> pd.Series:
 
 
 def _parse(column: pd.Series) -> pd.Series:
-    return pd.to_numeric(column, errors="coerce").fillna(column.str.lower().map(_FLAGS)).astype(float)
+    return (
+        pd.to_numeric(column, errors="coerce").fillna(column.str.lower().map(_FLAGS)).astype(float)
+    )

@@ -46,7 +46,9 @@ def main() -> None:
         for problem in result.problems:
             print(f"    {problem}")
         trace.plot(result.draws[:3].T, linewidth=0.6)
-        trace.set(title=f"Step {name}: three of {result.num_chains} chains", ylim=(-7, 7), ylabel="x")
+        trace.set(
+            title=f"Step {name}: three of {result.num_chains} chains", ylim=(-7, 7), ylabel="x"
+        )
         histogram.hist(np.ravel(result.draws), grid[::3], density=True, color="0.7")
         histogram.plot(grid, np.exp(log_density(grid)), color="black")
         histogram.set(title=f"All draws (ok: {result.ok})")

@@ -18,7 +18,7 @@ def is_concrete(tree: PyTree) -> bool:
 def as_key(key: Any) -> Array:
     """One typed PRNG key, from a typed or a legacy key."""
     if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim:
-        key = jax.random.wrap_key_data(key)
+        key = jax.random.wrap_key_data(jnp.asarray(key))
     if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
         raise TypeError(
             f"key must be a JAX PRNG key, such as jax.random.key(0); got {type(key).__name__}."

@@ -13,7 +13,10 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # XLA stops at 256-bit vectors unless asked; where the processor has 512, noise is 1.4x faster.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ < (0, 11):
+    # The older emitters compile in two thirds of the time, and their code is as fast.
+    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()

@@ -32,6 +32,11 @@ def nested_rhat(draws: PyTree, superchains: ArrayLike) -> PyTree:
             must have started at the same point.
     """
     draws = as_draws(draws)
+    return for_each_quantity(_nested_rhat, draws, split_membership(superchains, draws))
+
+
+def split_membership(superchains: ArrayLike, draws: PyTree) -> Membership:
+    """A user's superchains, for the two halves of each chain."""
     labels = np.asarray(superchains)
     num_chains = len(jax.tree.leaves(draws)[0])
     if labels.shape != (num_chains,) or len(np.unique(labels)) < 2:
@@ -39,7 +44,7 @@ def nested_rhat(draws: PyTree, superchains: ArrayLike) -> PyTree:
             f"superchains must give one label to each of the {num_chains} chains, and use at "
             f"least two labels; got shape {labels.shape} with {len(np.unique(labels))}."
         )
-    return for_each_quantity(_nested_rhat, draws, membership_of(np.tile(labels, 2)))
+    return membership_of(np.tile(labels, 2))
 
 
 def membership_of(labels: np.ndarray) -> Membership:

@@ -21,9 +21,9 @@ from jaxsample.diagnostics._quantities import (
 from jaxsample.diagnostics._ranks import folded_scores, normal_scores, quantile, sort
 from jaxsample.diagnostics._rhat import (
     Membership,
-    membership_of,
     nested_scale_reduction,
     scale_reduction,
+    split_membership,
 )
 
 _LAYOUT = {
@@ -84,7 +84,7 @@ def summary(draws: PyTree, superchains: ArrayLike | None = None) -> Summary:
     With fewer than four draws per chain, the diagnostics are NaN.
     """
     draws = as_draws(draws, minimum=1)
-    membership = None if superchains is None else membership_of(np.tile(superchains, 2))
+    membership = None if superchains is None else split_membership(superchains, draws)
     return Summary(tuple(names_of(leaves_of(draws))), **_columns(draws, membership))
 
 
@@ -104,6 +104,7 @@ def _row(
         "lower": quantile(ordered, 0.025),
         "upper": quantile(ordered, 0.975),
     }
+    row = {name: jnp.where(jnp.isnan(chains).any(), jnp.nan, value) for name, value in row.items()}
     if chains.shape[1] < 4:
         return row | dict.fromkeys(("mcse", "ess_bulk", "ess_tail", "rhat"), jnp.array(jnp.nan))
     row |= {"mcse": mean_error(chains), "ess_tail": tail_ess(chains, ordered)}

@@ -32,7 +32,9 @@ def to_arviz(
         pointwise = _pointwise(source, log_likelihood)
         # One chain at a time, so that the likelihood's intermediates stay small.
         values = jax.lax.map(lambda chain: jax.vmap(pointwise)(chain), draws)
-        groups["log_likelihood"] = named_leaves(values if isinstance(values, dict) else {"y": values})
+        groups["log_likelihood"] = named_leaves(
+            values if isinstance(values, dict) else {"y": values}
+        )
     with warnings.catch_warnings():
         # ArviZ suspects swapped axes when chains outnumber draws, which is usual here.
         warnings.filterwarnings("ignore", message=".*[Mm]ore chains|.*chain dimension to be longer")

@@ -101,7 +101,12 @@ def cross_check(
     attempts = ((len(names) <= _MOST_DENSE, 0.9), (False, 0.98))
     for attempt_key, (dense, acceptance) in zip(random.split(as_key(key)), attempts, strict=True):
         theirs, diverged = run_nuts(
-            attempt_key, target, result.source, *sizes, dense_mass=dense, target_accept_prob=acceptance
+            attempt_key,
+            target,
+            result.source,
+            *sizes,
+            dense_mass=dense,
+            target_accept_prob=acceptance,
         )
         jax.block_until_ready(theirs)
         seconds = time.perf_counter() - began

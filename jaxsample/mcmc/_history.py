@@ -27,8 +27,8 @@ _SEARCH_FLOOR, _FLOOR = 1e-4, 0.5
 class History(Struct):
     """A ring of snapshots of some of the chains, one every `stride` steps."""
 
-    draws: Float[Array, "snapshot dimension chain"]
-    gradients: Float[Array, "snapshot dimension chain"] | None
+    draws: Float[Array, "snapshot dimension watched_chain"]
+    gradients: Float[Array, "snapshot dimension watched_chain"] | None
     num_steps: Array
     stride: int = static()
 
@@ -77,7 +77,9 @@ class History(Struct):
             return weighted.swapaxes(0, 1).reshape(dimension, -1)
 
         floor = jnp.where(searching, _SEARCH_FLOOR, _FLOOR).astype(count.dtype)
-        evidence = Evidence(centred(self.draws), jax.tree.map(centred, self.gradients), count, floor)
+        evidence = Evidence(
+            centred(self.draws), jax.tree.map(centred, self.gradients), count, floor
+        )
         return evidence if self.gradients is None else _balanced(evidence, metric, width, searching)
 
 

@@ -4,7 +4,6 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
@@ -82,7 +81,9 @@ class HMC(Kernel):
         dimension, num_chains = state.flat.shape
         bits = random.bits(key, (dimension + 3, num_chains), state.flat.dtype)
         accept, step_jitter, length_jitter = random.bits_to_uniform(bits[dimension:])
-        return HMCNoise(random.bits_to_normal(bits[:dimension]), accept, step_jitter, length_jitter[0])
+        return HMCNoise(
+            random.bits_to_normal(bits[:dimension]), accept, step_jitter, length_jitter[0]
+        )
 
     def move(
         self, noise: HMCNoise, target: LogDensity, state: HMCState, tuning: HMCTuning

@@ -42,7 +42,9 @@ class HMCTuning(Struct):
     @classmethod
     def initial(cls, flat: Matrix, kind: str | None, max_leapfrog_steps: int) -> Self:
         (dimension, num_chains), dtype = flat.shape, flat.dtype
-        metric = identity_metric(kind or choose_kind(dimension, has_gradients=True), dimension, dtype)
+        metric = identity_metric(
+            kind or choose_kind(dimension, has_gradients=True), dimension, dtype
+        )
         return cls(
             step_size=jnp.full(num_chains, 0.5 * dimension**-0.25, dtype),
             num_leapfrog_steps=jnp.ones((), dtype),
@@ -72,14 +74,21 @@ class HMCTuning(Struct):
         return jnp.clip(count, 1, self.max_leapfrog_steps).astype(np.int32)
 
     def adapt(
-        self, state: FlatState, gradient: Matrix, info: HMCInfo, progress: Array, target: float | Array
+        self,
+        state: FlatState,
+        gradient: Matrix,
+        info: HMCInfo,
+        progress: Array,
+        target: float | Array,
     ) -> Self:
         flat = state.flat
         searching = progress < SEARCH_SHARE
         rate = learning_rate(progress, flat.shape[1]).astype(flat.dtype)
         trajectory = self.trajectory.learn(info, self.metric, jnp.where(searching, 0, rate))
         step_size, divergence_rate = self._next_step_size(state, info, progress, rate, target)
-        step_size = jnp.minimum(step_size, jnp.where(searching, _SEARCH_STEP_SIZE, trajectory.length))
+        step_size = jnp.minimum(
+            step_size, jnp.where(searching, _SEARCH_STEP_SIZE, trajectory.length)
+        )
 
         # The count grows slowly, so that a passing drop of the step size wastes few gradients.
         most = jnp.where(searching, _SEARCH_LEAPFROG_STEPS, 1.2 * self.num_leapfrog_steps + 0.5)

@@ -32,7 +32,9 @@ def run_nuts(
         model, args, kwargs = target.source.call
     else:
         model, args, kwargs = _as_model(target, source), (), {}
-        settings["init_strategy"] = functools.partial(_near_init, inits=jax.tree.leaves(source.init))
+        settings["init_strategy"] = functools.partial(
+            _near_init, inits=jax.tree.leaves(source.init)
+        )
 
     def one_chain(key: Array) -> tuple[dict[str, Array], Array]:
         kernel = NUTS(model, **settings)
@@ -46,8 +48,8 @@ def run_nuts(
     )
     if isinstance(target, Target):
         return {name: draws[name] for name in target.source.sites.latent}, diverged
-    structure = jax.tree.structure(source.init)
-    return structure.unflatten(draws[str(i)] for i in range(structure.num_leaves)), diverged
+    leaves = [draws[str(i)] for i in range(len(draws))]
+    return jax.tree.unflatten(jax.tree.structure(source.init), leaves), diverged
 
 
 def _as_model(target: Any, source: Density) -> Callable[[], None]:
@@ -64,7 +66,7 @@ def _as_model(target: Any, source: Density) -> Callable[[], None]:
             numpyro.sample(str(i), ImproperUniform(constraint or constraints.real, (), leaf.shape))
             for i, (leaf, constraint) in enumerate(zip(leaves, source.constraints, strict=True))
         ]
-        numpyro.factor("target", log_density(structure.unflatten(values)))
+        numpyro.factor("target", log_density(jax.tree.unflatten(structure, values)))
 
     return model
 

@@ -104,7 +104,9 @@ class RandomWalk(Kernel):
         due = (steps >= tuning.next_refit) & (progress < _LAST_REFIT)
         metric = lax.cond(
             due,
-            lambda: refitted(tuning.metric, history.evidence(tuning.metric, progress < SEARCH_SHARE)),
+            lambda: refitted(
+                tuning.metric, history.evidence(tuning.metric, progress < SEARCH_SHARE)
+            ),
             lambda: tuning.metric,
         )
         next_refit = jnp.where(due, steps + history.stride + steps // 32, tuning.next_refit)

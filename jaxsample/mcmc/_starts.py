@@ -46,7 +46,7 @@ def scatter(key: Array, kernel: Kernel, target: LogDensity, centre: PyTree, num_
             else jnp.broadcast_to(leaf[..., None], (*leaf.shape, num_chains))
             for leaf in leaves
         ]
-        return kernel.init(target, structure.unflatten(positions))
+        return kernel.init(target, jax.tree.unflatten(structure, positions))
 
     def redraw(search: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         attempt, lacking, state = search

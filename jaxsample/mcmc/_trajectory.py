@@ -29,6 +29,7 @@ _POWER_STEPS = 8
 class HMCInfo(Info):
     """Adds each trajectory's ends, its final momentum and duration, and if it left the support."""
 
+    diverged: Bool[Array, " chain"]
     outside: Bool[Array, " chain"]
     start: Matrix
     end: Matrix
@@ -51,7 +52,9 @@ class Trajectory(Struct):
     def learn(self, info: HMCInfo, metric: Metric, rate: Array) -> Self:
         """One gradient step, and an update of the variance that bounds the length."""
         centre = info.start.mean(1, keepdims=True)
-        start, end = (matmul(self.widest, metric.whiten(x - centre)) for x in (info.start, info.end))
+        start, end = (
+            matmul(self.widest, metric.whiten(x - centre)) for x in (info.start, info.end)
+        )
         jump = end**2 - start**2
         growth = 4 * jump * end * matmul(self.widest, info.momentum) * info.duration
         counted = jnp.isfinite(growth) & (info.acceptance > 0)
@@ -63,7 +66,8 @@ class Trajectory(Struct):
         slope = (growth + _LENGTH_BONUS * squared) / criterion + 2 * jnp.log(1 - 0.99 * outside)
         length = self.length * jnp.exp(0.2 * rate * jnp.clip(jnp.nan_to_num(slope), -2, 2))
         ratio = jnp.clip(jnp.nan_to_num(variance / self.variance), 0, 4)
-        ratio = ratio * start.size / (start.size - 1) if start.size > 1 else 1
+        # A single chain shows no variance.
+        ratio = ratio * start.size / (start.size - 1) if start.size > 1 else jnp.ones_like(ratio)
         variance = self.variance * (1 + 0.5 * rate * (ratio - 1))
         return self.replace(
             length=jnp.minimum(length, _MOST_ANGLE * jnp.sqrt(variance)),

@@ -84,7 +84,7 @@ def _judge(
     state: Any,
     acceptance: Array,
     divergences: Array,
-    num_steps: Array,
+    num_steps: int,
     scattered: bool,
 ) -> Verdict:
     num_chains = acceptance.size
@@ -158,7 +158,8 @@ def _disagreement(found: Screen, leaves: Leaves, num_chains: int) -> list[Proble
         problems.append(
             doubtful(
                 found.rhat.max() > limit,
-                f"Chains disagree about {{name}}: its R-hat is {{rhat:.3f}}, over {limit:.3f}. {_MIX}",
+                f"Chains disagree about {{name}}: its R-hat is {{rhat:.3f}}, over {limit:.3f}. "
+                + _MIX,
                 rhat=found.rhat.max(),
                 name=Label(found.rhat.argmax(), leaves),
             )

@@ -52,7 +52,7 @@ class Density(Source):
     def _map(self, function: Callable[[Array, Any], Array], tree: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(tree)
         pairs = zip(leaves, self.constraints, strict=True)
-        return structure.unflatten(leaf if c is None else function(leaf, c) for leaf, c in pairs)
+        return jax.tree.unflatten(structure, [x if c is None else function(x, c) for x, c in pairs])
 
 
 def from_density(

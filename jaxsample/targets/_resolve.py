@@ -21,7 +21,9 @@ def as_target(target: Any, init: PyTree, constraints: PyTree) -> Target:
             raise ValueError("constraints cannot be given for a model; its sites have their own.")
         if init is not None:
             model = target
-            invert = trace_function("init", lambda x: model.source.unconstrain(model, x, "init"), init)
+            invert = trace_function(
+                "init", lambda x: model.source.unconstrain(model, x, "init"), init
+            )
             target = target.replace(centre=evaluate(invert, init))
     elif is_distribution(target):
         target = _from_distribution(target, init, constraints)

@@ -1,0 +1,37 @@
+import argparse
+import importlib.metadata
+import os
+import platform
+
+import jax
+
+from benchmarks import chains, efficiency, noise
+from benchmarks.harness import is_installed
+
+SUITES = {
+    "noise": noise.run,
+    "random_walk": chains.random_walk,
+    "scaling": chains.scaling,
+    "posteriors": efficiency.ess_per_second,
+    "diagnostics": efficiency.diagnostics_cost,
+    "cold_start": efficiency.cold_start,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Print benchmark tables in Markdown.")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
+    suites = parser.parse_args().suites or list(SUITES)
+    if unknown := set(suites) - set(SUITES):
+        parser.error(f"no suite is called {', '.join(unknown)}")
+    packages = filter(is_installed, ("jax", "numpy", "numpyro", "blackjax"))
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    print(f"Python {platform.python_version()}, {versions}")
+    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores")
+    for suite in suites:
+        print(f"\n## {suite}\n", flush=True)
+        SUITES[suite]()
+
+
+if __name__ == "__main__":
+    main()

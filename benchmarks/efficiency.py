@@ -1,0 +1,193 @@
+"""The default call on real posteriors."""
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+
+import jaxsample as js
+from benchmarks import posteriors
+from benchmarks.harness import in_new_process, is_installed, print_header, print_row, require, timed
+from benchmarks.peers import Peers, Sampler
+from benchmarks.posteriors import Posterior
+
+_ROUNDS = 5
+# No sampler gets more effective draws from its run, so a slower run cannot win.
+_MOST_ESS = 24_000
+# A setting that needs longer is timed only once.
+_SLOW_SECONDS = 8.0
+
+
+def ess_per_second() -> None:
+    print_header(
+        "Posterior", "jaxsample, ESS/s", "Run, s", "Best NUTS", "Ratio", "Best ChEES", "Ratio"
+    )
+    ratios: dict[str, list[float]] = {"NUTS": [], "ChEES": []}
+    for name, posterior in _posteriors():
+        ours, peers = _ours(posterior), Peers(posterior)
+        ours(99, math.inf)
+        best = {"NUTS": _best_nuts(posterior, peers)}
+        if is_installed("blackjax"):
+            best["ChEES"] = _best_chees(posterior, peers)
+        our_runs, rates = [], {peer: [] for peer in best}
+        for seed in range(1, _ROUNDS + 1):
+            our_runs.append(_rate(posterior, ours, seed))
+            for peer, (_, sampler, pilot, seconds) in best.items():
+                is_slow = seconds > _SLOW_SECONDS
+                rates[peer].append(pilot if is_slow else _rate(posterior, sampler, seed)[0])
+        our_rate, our_seconds = np.median(our_runs, axis=0)
+        cells = []
+        for peer, found in ratios.items():
+            if peer not in best:
+                cells += ["skipped", ""]
+                continue
+            found.append(our_rate / np.median(rates[peer]))
+            cells += [f"{np.median(rates[peer]):,.1f} ({best[peer][0]})", f"{found[-1]:,.1f}x"]
+        print_row(name, f"{our_rate:,.0f}", f"{our_seconds:.3f}", *cells)
+        jax.clear_caches()
+    for peer, found in ratios.items():
+        if found:
+            print(
+                f"\nOver {peer}: geometric mean {np.exp(np.mean(np.log(found))):.1f}x, "
+                f"median {np.median(found):.1f}x, least {min(found):.1f}x."
+            )
+
+
+def diagnostics_cost() -> None:
+    from jaxsample.mcmc import _run
+
+    print_header("Posterior", "Sampling, ms", "Verdict, ms", "`summary()`, ms")
+    judge_run, verdicts = _run.judge_run, []
+
+    def timed_judge(*args: Any) -> Any:
+        verdict, seconds = timed(judge_run, *jax.block_until_ready(args))
+        verdicts.append(seconds)
+        return verdict
+
+    for name, posterior in _posteriors():
+        target, rows = js.from_numpyro(posterior.model, *posterior.args), []
+        for seed in range(_ROUNDS):
+            verdicts.clear()
+            with mock.patch.object(_run, "judge_run", timed_judge):
+                result, seconds = timed(js.mcmc.sample, jax.random.key(seed), target)
+            result.summary()
+            rows.append((seconds - sum(verdicts), sum(verdicts), timed(result.summary)[1]))
+        print_row(name, *(f"{1e3 * seconds:.0f}" for seconds in np.median(rows, axis=0)))
+
+
+def cold_start() -> None:
+    print_header("Posterior", "jaxsample, s", "NumPyro, s", "NumPyro inside one `jit`, s")
+    for name, _ in _posteriors():
+        ours = in_new_process(first_result, name, "jaxsample")
+        limit = 3 * ours
+        cells = []
+        for methods in (("vectorized", "sequential"), ("jit",)):
+            times = [in_new_process(first_result, name, m, timeout=limit + 5) for m in methods]
+            best = min(filter(None, times), default=math.inf)
+            cells.append(f"{best:.1f}" if best < limit else f"over {limit:.0f}")
+        print_row(name, f"{ours:.1f}", *cells)
+
+
+def first_result(name: str, method: str) -> float:
+    """Seconds from the model to its draws, in a process that has compiled nothing."""
+    from numpyro.infer import MCMC, NUTS
+
+    posterior = posteriors.load(name)
+    sizes = {"num_warmup": 1000, "num_samples": 1000}
+
+    def nuts(key: jax.Array, **settings: Any) -> dict[str, jax.Array]:
+        mcmc = MCMC(NUTS(posterior.model), **sizes, **settings)
+        mcmc.run(key, *posterior.args)
+        return mcmc.get_samples()
+
+    def run(key: jax.Array) -> Any:
+        if method == "jaxsample":
+            return _ours(posterior)(0, math.inf)
+        if method == "jit":
+            keys = jax.random.split(key, 4)
+            return jax.lax.map(lambda key: nuts(key, progress_bar=False), keys)
+        # With its bar, NumPyro compiles sequential chains once rather than four times.
+        return nuts(key, num_chains=4, chain_method=method, progress_bar=method == "sequential")
+
+    return timed(run, jax.block_until_ready(jax.random.key(0)))[1]
+
+
+def _posteriors() -> Iterator[tuple[str, Posterior]]:
+    if posteriors.data_folder() is None:
+        print_row("skipped: JAXSAMPLE_DATA does not name the folder of real data")
+        return
+    for name in posteriors.NAMES:
+        yield name, posteriors.load(name)
+
+
+def _ours(posterior: Posterior) -> Sampler:
+    target = js.from_numpyro(posterior.model, *posterior.args)
+
+    def run(seed: int, limit: float) -> dict[str, jax.Array]:
+        result = js.mcmc.sample(jax.random.key(seed), target, progress=False)
+        require(result.ok, str(result.problems))
+        mean_error, sd_error = posteriors.errors(posterior, result.draws)
+        require(mean_error < 0.06 and sd_error < 0.06, "the draws do not match the reference")
+        return result.draws
+
+    return run
+
+
+def _rate(
+    posterior: Posterior, sampler: Sampler, seed: int, limit: float = math.inf
+) -> tuple[float, float]:
+    """The smallest bulk or tail ESS per second, by ArviZ, and the seconds."""
+    from arviz_stats.base import array_stats
+
+    draws, seconds = timed(sampler, seed, limit)
+    if draws is None:
+        return 0.0, seconds
+    sizes = [
+        array_stats.ess(np.asarray(draws[site], float), 0, 1, **method)
+        for site in posterior.reference
+        for method in ({"method": "bulk"}, {"method": "tail", "prob": (0.05, 0.95)})
+    ]
+    return float(np.nan_to_num(min(map(np.min, sizes)))) / seconds, seconds
+
+
+Choice = tuple[str, Sampler, float, float]
+
+
+def _pilot(posterior: Posterior, label: str, sampler: Sampler, best: Choice | None) -> Choice:
+    """The better of `best` and this setting, which gets two seeds unless it is slow."""
+    began = time.perf_counter()
+    sampler(0, 0.0)
+    limit = math.inf if best is None else min(_MOST_ESS / max(best[2], 1e-9), 4 * best[3])
+    rate, seconds = _rate(posterior, sampler, 0, limit)
+    if rate and seconds < _SLOW_SECONDS:
+        rate, seconds = max(_rate(posterior, sampler, seed, limit) for seed in (0, 100))
+    elapsed = time.perf_counter() - began
+    print(f"    {label}: {rate:,.1f} ESS/s (found in {elapsed:.0f} s)", file=sys.stderr)
+    return (label, sampler, rate, seconds) if best is None or rate > best[2] else best
+
+
+def _best_nuts(posterior: Posterior, peers: Peers) -> Choice:
+    best = None
+    for vectorised in (False, True):
+        for dense in (True, False):
+            label = (
+                f"{'dense' if dense else 'diagonal'}, {'vectorised' if vectorised else 'in turn'}"
+            )
+            best = _pilot(posterior, label, peers.nuts(dense, vectorised), best)
+    return best
+
+
+def _best_chees(posterior: Posterior, peers: Peers) -> Choice:
+    """More chains are tried for as long as they help."""
+    best = None
+    for num_chains in (8, 32, 128, 512):
+        label = f"{num_chains} chains"
+        best = _pilot(posterior, label, peers.chees(num_chains), best)
+        if best[0] != label or best[3] > 4 * _SLOW_SECONDS:
+            break
+    return best

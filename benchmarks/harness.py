@@ -1,0 +1,82 @@
+"""Timing and tables."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+
+class Timing(NamedTuple):
+    """The median run, and how much longer the first one took."""
+
+    seconds: float
+    compile_seconds: float
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    began = time.perf_counter()
+    output = jax.block_until_ready(function(*args))
+    return output, time.perf_counter() - began
+
+
+def race(
+    contenders: dict[str, Callable[[int], Any]], check: Callable[[Any], None], rounds: int = 7
+) -> dict[str, Timing]:
+    """Time functions of a seed in turn, round after round, and check every output."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for seed in range(rounds + 1):
+        for name, function in contenders.items():
+            output, elapsed = timed(function, seed)
+            check(output)
+            seconds[name].append(elapsed)
+    medians = {name: float(np.median(times[1:])) for name, times in seconds.items()}
+    return {name: Timing(m, max(seconds[name][0] - m, 0)) for name, m in medians.items()}
+
+
+def require(condition: Any, message: str) -> None:
+    """A fast wrong answer fails the benchmark."""
+    if not condition:
+        raise SystemExit(f"Wrong answer: {message}")
+
+
+def in_new_process(function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
+    """Call a module-level function in a new interpreter; None if it runs out of time."""
+    code = (
+        f"import json; from {function.__module__} import {function.__name__} as function; "
+        f"print(json.dumps(function(*{args!r})))"
+    )
+    try:
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        return None
+    require(done.returncode == 0, done.stderr.decode())
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def peak_megabytes() -> float:
+    """The most memory that this process, or its accelerator, has held."""
+    import resource
+
+    if stats := jax.devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"] / 1e6
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def print_header(*headings: str) -> None:
+    print_row(*headings)
+    print("|" + "---|" * len(headings))
+
+
+def print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)

@@ -1,0 +1,71 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxsample._core.functions import trace_function
+
+X = jnp.arange(3.0)
+evaluate = jax.jit(lambda function, x: function(x))
+gradient = jax.jit(lambda function, x: jax.grad(function)(x))
+
+
+def traced(function):
+    return trace_function("f", function, X)
+
+
+def test_new_lambdas_with_new_arrays_share_a_program():
+    first, second = (traced(lambda x, a=a: jax.nn.softplus(a * x).sum()) for a in (X, X + 1))
+    assert first.program == second.program
+    assert evaluate(second, X) == pytest.approx(np.logaddexp(0, (X + 1) * X).sum())
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda x, a: a * x.sum(),
+        lambda x, a: (np.full(3, a) * x).sum(),
+        lambda x, a: jax.jit(lambda y: (np.full(3, a) * y).sum())(x),
+        lambda x, a: jax.lax.scan(lambda total, y: (total + a * y, None), 0.0, x)[0],
+        lambda x, a: jax.lax.cond(x[0] == 0, lambda: a * x.sum(), lambda: 0.0),
+    ],
+    ids=["scalar", "array", "inner jit", "scan", "cond"],
+)
+def test_a_changed_value_is_never_stale(scaled):
+    setting = {}
+
+    def function(x):
+        return scaled(x, setting["a"])
+
+    for setting["a"] in (2.0, 5.0):
+        assert evaluate(traced(function), X) == 3 * setting["a"]
+
+
+@pytest.mark.parametrize("make", [float, jnp.float32])
+def test_a_value_that_only_a_derivative_rule_reads_is_never_stale(make):
+    def with_slope(slope):
+        function = jax.custom_vjp(lambda x: x.sum())
+        function.defvjp(lambda x: (x.sum(), None), lambda _, g: (g * slope * jnp.ones(3),))
+        return function
+
+    for slope in (2, 5):
+        assert gradient(traced(with_slope(make(slope))), X)[0] == slope
+
+
+def test_an_array_changed_in_place_is_copied_when_traced():
+    data = np.ones(3, np.float32)
+    before = traced(lambda x: (data * x).sum())
+    data *= 2
+    assert (evaluate(before, X), evaluate(traced(lambda x: (data * x).sum()), X)) == (3, 6)
+
+
+def test_floats_in_a_partial_are_data():
+    first, second = (traced(jax.tree_util.Partial(jnp.multiply, a)) for a in (2.0, 3.0))
+    assert first.program == second.program
+    assert evaluate(second, X)[1] == 3
+
+
+@pytest.mark.parametrize("function", [np.linalg.norm, lambda x: 1.0 if x[0] > 0 else 0.0])
+def test_untraceable_code_names_the_fix(function):
+    with pytest.raises(TypeError, match=r"jax\.numpy.*pure_callback"):
+        traced(function)

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+import jaxsample as js
+from jaxsample.diagnostics._screen import screen
+from tests.helpers import autoregressive
+
+
+def test_summary_names_constants_and_nan():
+    healthy = autoregressive(0, (4, 100, 2, 2), 0)
+    broken = healthy[..., 0, 0].copy()
+    broken[1, 7] = np.nan
+    table = js.diagnostics.summary({"a": {"w": healthy}, "b": np.full((4, 100), 3), "c": broken})
+    assert table.names == ("a.w[0,0]", "a.w[0,1]", "a.w[1,0]", "a.w[1,1]", "b", "c")
+    assert table["a.w[1,0]"]["mean"] == pytest.approx(healthy[..., 1, 0].mean(), abs=1e-6)
+    assert [table["b"][column] for column in ("mean", "sd", "rhat", "ess_bulk")] == [3, 0, 1, 400]
+    assert np.isnan(list(table["c"].values())).all()
+    assert str(table).splitlines()[0].split()[:5] == ["mean", "sd", "2.5%", "97.5%", "MCSE"]
+
+
+def test_outlying_chains_are_those_stuck_far_out_and_not_a_heavy_tail():
+    stuck = autoregressive(0, (1024, 50), 0.5)
+    heavy = np.exp(2 * stuck)
+    stuck[:5] += 20
+    found = js.diagnostics.outlying_chains({"stuck": stuck, "heavy": heavy})
+    assert np.flatnonzero(found["stuck"]).tolist() == [0, 1, 2, 3, 4]
+    assert not found["heavy"].any()
+
+
+def test_the_screen_is_close_to_the_exact_statistics():
+    normal = autoregressive(0, (64, 257), 0.5)
+    history = np.stack([normal, np.exp(normal), 1e4 + normal, normal + np.arange(64)[:, None] % 2])
+    history = history.astype(np.float32)
+    found = screen(js.diagnostics._quantities.stack(history.transpose(1, 2, 0)), None)
+    exact = js.diagnostics.summary(history[:, :, 1:].transpose(1, 2, 0))
+    np.testing.assert_allclose(found.ess_bulk, exact.ess_bulk, rtol=0.01)
+    np.testing.assert_allclose(found.ess_tail, exact.ess_tail, rtol=0.1)
+    np.testing.assert_allclose(found.rhat, exact.rhat, atol=0.002)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: js.diagnostics.rhat(np.zeros(100)), r"draws\[None\]"),
+        (lambda: js.diagnostics.ess_bulk(np.zeros((4, 3))), "4 or more"),
+        (lambda: js.diagnostics.rhat([np.zeros((4, 9)), np.zeros((2, 9))]), "same chains"),
+        (lambda: js.diagnostics.nested_rhat(np.zeros((4, 9)), [0, 1]), "each of the 4 chains"),
+        (lambda: js.diagnostics.summary(np.zeros((4, 9)), [0, 0, 0, 0]), "two labels"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

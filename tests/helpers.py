@@ -1,0 +1,65 @@
+"""Statistical assertions. Each fails a right sampler about once in 10,000 times."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+
+FALSE_ALARM_RATE = 1e-4
+KEY = jax.random.key(0)
+
+
+def standard_normal(x):
+    return -0.5 * jnp.sum(x**2)
+
+
+def assert_follows(samples, distribution):
+    """Kolmogorov-Smirnov, for independent samples."""
+    p = stats.kstest(np.asarray(samples, float).ravel(), distribution.cdf).pvalue
+    assert p > FALSE_ALARM_RATE, f"p = {p:.2g}"
+
+
+def assert_count(count, trials, probability):
+    p = stats.binomtest(int(count), trials, probability).pvalue
+    assert p > FALSE_ALARM_RATE, f"{count} against {trials * probability:.1f} expected"
+
+
+def assert_mean(values, expected):
+    """Values are chain x draw x ...; the error comes from the spread of the chains' means."""
+    means = np.asarray(values, float).mean(1)
+    t = (means.mean(0) - expected) / stats.sem(means)
+    limit = stats.t.isf(FALSE_ALARM_RATE / 2 / np.size(t), len(means) - 1)
+    assert np.all(np.abs(t) < limit), f"mean {means.mean(0)}, expected {expected}, t = {t}"
+
+
+def assert_moments(draws, mean, covariance):
+    """The means and all joint second moments of draws shaped chain x draw x dimension."""
+    offsets = np.asarray(draws, float) - mean
+    assert_mean(offsets, 0)
+    assert_mean(offsets[..., None] * offsets[..., None, :], covariance)
+
+
+def autoregressive(seed, shape, correlation):
+    """Stationary standard normal chains, chain x draw x ...."""
+    draws = np.random.default_rng(seed).standard_normal(shape)
+    for t in range(1, shape[1]):
+        draws[:, t] = correlation * draws[:, t - 1] + (1 - correlation**2) ** 0.5 * draws[:, t]
+    return draws.astype(np.float32)
+
+
+@contextlib.contextmanager
+def compilations():
+    """The names of the programs that are compiled inside the block."""
+    names = []
+
+    def listen(event, duration, fun_name=None, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,121 @@
+"""Small targets on which obvious code is silently wrong."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+import jaxsample as js
+from tests.helpers import KEY, assert_mean
+
+
+def two_modes(x, weight, distance, offset):
+    left = jnp.log1p(-weight) - (x + distance) ** 2 / 2
+    return jnp.logaddexp(left, jnp.log(weight) - (x - distance) ** 2 / 2) + offset
+
+
+def modes(weight=0.5, distance=0.0, offset=0.0):
+    """All of these share their compiled programs. By default, it is a standard normal."""
+    return jax.tree_util.Partial(two_modes, weight=weight, distance=distance, offset=offset)
+
+
+def test_nan_counts_as_impossible_and_bad_starts_are_redrawn():
+    result = js.mcmc.sample(KEY, lambda x: 2 * jnp.log(x) - x, 0.0)
+    assert_mean(result.draws, 3)
+    assert (np.ptp(result.draws, axis=1) > 0).all()
+
+
+def test_an_infinite_region_is_reported():
+    def target(x):
+        return jnp.where(x > 2.5, jnp.inf, -(x**2) / 2)
+
+    with pytest.raises(js.SamplingError, match=r"\+inf"):
+        js.mcmc.sample(KEY, target, 0.0)
+
+
+def test_a_density_too_large_for_float32_is_reported():
+    assert_mean(js.mcmc.sample(KEY, modes(offset=-1e6), 0.0).draws ** 2, 1)
+    with pytest.warns(js.SamplingWarning, match="float64"):
+        assert not js.mcmc.sample(KEY, modes(offset=-1e8), 0.0).ok
+
+
+def test_a_position_too_large_for_float32_is_reported():
+    with pytest.warns(js.SamplingWarning, match="Subtract a typical value"):
+        js.mcmc.sample(KEY, modes(weight=1.0, distance=3e7), 3e7)
+
+
+def test_separate_modes_are_doubtful_and_the_run_stops_early():
+    with pytest.warns(js.SamplingWarning, match="(?s)separate modes.*doubling it did not help"):
+        result = js.mcmc.sample(KEY, modes(weight=0.8, distance=10.0), 0.0)
+    assert not result.ok
+    assert 0.1 < np.mean(result.draws > 0) < 0.9
+
+
+def test_a_mode_of_negligible_mass_is_left():
+    assert_mean(js.mcmc.sample(KEY, modes(weight=1e-30, distance=10.0), 0.0).draws, -10)
+
+
+class TestManyShortChains:
+    def sample(self, target, **keywords):
+        return js.mcmc.sample(KEY, target, num_chains=1024, num_draws=100, **keywords)
+
+    def test_healthy_ones_are_ok_though_plain_rhat_is_high(self):
+        result = self.sample(modes(), init=0.0, kernel=js.mcmc.RandomWalk(2.4))
+        assert js.diagnostics.rhat(result.draws) > 1.02
+        assert result.ok
+
+    def test_stuck_ones_are_reported(self):
+        with pytest.warns(js.SamplingWarning, match="nested R-hat"):
+            self.sample(modes(distance=10.0), init=0.0, kernel=js.mcmc.RandomWalk(0.5))
+
+    def test_those_that_chose_a_mode_after_forgetting_their_start_are_reported(self):
+        with pytest.warns(js.SamplingWarning, match="have not mixed"):
+            self.sample(modes(distance=1000.0), init=0.0, kernel=js.mcmc.RandomWalk(200.0), thin=9)
+
+    def test_stuck_at_given_starts_of_their_own(self):
+        with pytest.warns(js.SamplingWarning, match="its R-hat is 1"):
+            self.sample(modes(distance=10.0), starts=np.tile([-10.0, 10.0], 512))
+
+    def test_five_stuck_twenty_sds_out(self):
+        starts = np.where(np.arange(1024) < 5, 10.0, -10.0)
+        with pytest.warns(js.SamplingWarning, match="5 of the chains are stuck"):
+            self.sample(modes(weight=1e-6, distance=10.0), starts=starts)
+
+    def test_all_at_one_point(self):
+        assert_mean(self.sample(modes(), starts=np.zeros(1024)).draws ** 2, 1)
+
+
+@pytest.mark.slow
+def test_centred_eight_schools_is_right_or_reported():
+    def model(y, sigma):
+        mu = numpyro.sample("mu", dist.Normal(0, 5))
+        tau = numpyro.sample("tau", dist.HalfCauchy(5))
+        theta = numpyro.sample("theta", dist.Normal(mu, tau).expand([8]))
+        numpyro.sample("y", dist.Normal(theta, sigma), obs=y)
+
+    # Rubin (1981).
+    data = np.array([[28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]], float)
+    target = js.from_numpyro(model, *data)
+    for key in jax.random.split(KEY, 5):
+        with warnings.catch_warnings(action="ignore", category=js.SamplingWarning):
+            result = js.mcmc.sample(key, target)
+        assert not result.ok or np.mean(result.draws["tau"] < 0.5) == pytest.approx(0.1, abs=0.015)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", [js.mcmc.HMC(), js.mcmc.RandomWalk()], ids=["HMC", "RandomWalk"])
+def test_an_improper_target_is_reported(kernel):
+    with pytest.warns(js.SamplingWarning):
+        js.mcmc.sample(
+            KEY,
+            lambda x: -(x[0] ** 2),
+            jnp.zeros(2),
+            kernel=kernel,
+            num_chains=1024,
+            num_warmup=50,
+            num_draws=50,
+        )

@@ -1,0 +1,16 @@
+import jax
+import numpy as np
+
+import jaxsample as js
+from tests.helpers import KEY, assert_mean
+
+
+def test_words_and_keys_are_those_of_jax():
+    np.testing.assert_array_equal(js.random.bits(KEY, (5, 7)), jax.random.bits(KEY, (5, 7)))
+    assert (js.random.split(KEY, 9) == jax.random.split(KEY, 9)).all()
+    assert js.random.fold_in(KEY, 77) == jax.random.fold_in(KEY, 77)
+
+
+def test_keys_from_any_generator_suit_poisson():
+    keys = js.random.split(jax.random.key(0, impl="philox4x32"), 64)
+    assert_mean(jax.vmap(lambda key: jax.random.poisson(key, 3.0, (100,)))(keys), 3)
