@@ -51,9 +51,10 @@ def random_walk() -> None:
 
 
 def scaling() -> None:
+    """The row with 64 chains shows the memory that Python, JAX and the compiler take."""
     print_header("Kernel, d = 10", "Chains", "Seconds", "Peak memory, MB")
     for kernel in ("RandomWalk", "HMC"):
-        for num_chains in (4096, 40_960):
+        for num_chains in (64, 4096, 40_960):
             seconds, megabytes = in_new_process(time_and_memory, kernel, num_chains)
             print_row(kernel, f"{num_chains:,}", f"{seconds:.2f}", f"{megabytes:,.0f}")
 

@@ -13,24 +13,31 @@ import numpy as np
 import jaxsample as js
 from benchmarks import posteriors
 from benchmarks.harness import in_new_process, is_installed, print_header, print_row, require, timed
-from benchmarks.peers import Peers, Sampler
+from benchmarks.peers import TOTAL_DRAWS, Peers, Sampler, chees_draws
 from benchmarks.posteriors import Posterior
 
 _ROUNDS = 5
-# No sampler gets more effective draws from its run, so a slower run cannot win.
-_MOST_ESS = 24_000
+# A run that would lose even with this ESS per draw is cut short.
+_MOST_ESS_PER_DRAW = 1.2
 # A setting that needs longer is timed only once.
 _SLOW_SECONDS = 8.0
 
 
 def ess_per_second() -> None:
     print_header(
-        "Posterior", "jaxsample, ESS/s", "Run, s", "Best NUTS", "Ratio", "Best ChEES", "Ratio"
+        "Posterior",
+        "jaxsample, ESS/s",
+        "Run, s",
+        "Compile, s",
+        "Best NUTS",
+        "Ratio",
+        "Best ChEES",
+        "Ratio",
     )
     ratios: dict[str, list[float]] = {"NUTS": [], "ChEES": []}
     for name, posterior in _posteriors():
         ours, peers = _ours(posterior), Peers(posterior)
-        ours(99, math.inf)
+        first_seconds = timed(ours, 99, math.inf)[1]
         best = {"NUTS": _best_nuts(posterior, peers)}
         if is_installed("blackjax"):
             best["ChEES"] = _best_chees(posterior, peers)
@@ -48,7 +55,13 @@ def ess_per_second() -> None:
                 continue
             found.append(our_rate / np.median(rates[peer]))
             cells += [f"{np.median(rates[peer]):,.1f} ({best[peer][0]})", f"{found[-1]:,.1f}x"]
-        print_row(name, f"{our_rate:,.0f}", f"{our_seconds:.3f}", *cells)
+        print_row(
+            name,
+            f"{our_rate:,.0f}",
+            f"{our_seconds:.3f}",
+            f"{first_seconds - our_seconds:.0f}",
+            *cells,
+        )
         jax.clear_caches()
     for peer, found in ratios.items():
         if found:
@@ -62,18 +75,23 @@ def diagnostics_cost() -> None:
     from jaxsample.mcmc import _run
 
     print_header("Posterior", "Sampling, ms", "Verdict, ms", "`summary()`, ms")
-    judge_run, verdicts = _run.judge_run, []
+    verdicts = []
 
-    def timed_judge(*args: Any) -> Any:
-        verdict, seconds = timed(judge_run, *jax.block_until_ready(args))
-        verdicts.append(seconds)
-        return verdict
+    def clocked(function: Any) -> Any:
+        def call(*args: Any, **keywords: Any) -> Any:
+            jax.block_until_ready(args)
+            output, seconds = timed(lambda: function(*args, **keywords))
+            verdicts.append(seconds)
+            return output
 
+        return call
+
+    parts = {name: clocked(getattr(_run, name)) for name in ("screened_history", "judge_run")}
     for name, posterior in _posteriors():
         target, rows = js.from_numpyro(posterior.model, *posterior.args), []
         for seed in range(_ROUNDS):
             verdicts.clear()
-            with mock.patch.object(_run, "judge_run", timed_judge):
+            with mock.patch.multiple(_run, **parts):
                 result, seconds = timed(js.mcmc.sample, jax.random.key(seed), target)
             result.summary()
             rows.append((seconds - sum(verdicts), sum(verdicts), timed(result.summary)[1]))
@@ -132,7 +150,7 @@ def _ours(posterior: Posterior) -> Sampler:
         result = js.mcmc.sample(jax.random.key(seed), target, progress=False)
         require(result.ok, str(result.problems))
         mean_error, sd_error = posteriors.errors(posterior, result.draws)
-        require(mean_error < 0.06 and sd_error < 0.06, "the draws do not match the reference")
+        require(mean_error < 0.06 and sd_error < 0.05, "the draws do not match the reference")
         return result.draws
 
     return run
@@ -158,14 +176,16 @@ def _rate(
 Choice = tuple[str, Sampler, float, float]
 
 
-def _pilot(posterior: Posterior, label: str, sampler: Sampler, best: Choice | None) -> Choice:
+def _pilot(
+    posterior: Posterior, label: str, sampler: Sampler, num_draws: int, best: Choice | None
+) -> Choice:
     """The better of `best` and this setting, which gets two seeds unless it is slow."""
     began = time.perf_counter()
-    sampler(0, 0.0)
-    limit = math.inf if best is None else min(_MOST_ESS / max(best[2], 1e-9), 4 * best[3])
+    jax.block_until_ready(sampler(0, 0))
+    limit = math.inf if best is None else _MOST_ESS_PER_DRAW * num_draws / max(best[2], 1e-9)
     rate, seconds = _rate(posterior, sampler, 0, limit)
     if rate and seconds < _SLOW_SECONDS:
-        rate, seconds = max(_rate(posterior, sampler, seed, limit) for seed in (0, 100))
+        rate, seconds = max((rate, seconds), _rate(posterior, sampler, 100, limit))
     elapsed = time.perf_counter() - began
     print(f"    {label}: {rate:,.1f} ESS/s (found in {elapsed:.0f} s)", file=sys.stderr)
     return (label, sampler, rate, seconds) if best is None or rate > best[2] else best
@@ -178,16 +198,18 @@ def _best_nuts(posterior: Posterior, peers: Peers) -> Choice:
             label = (
                 f"{'dense' if dense else 'diagonal'}, {'vectorised' if vectorised else 'in turn'}"
             )
-            best = _pilot(posterior, label, peers.nuts(dense, vectorised), best)
+            best = _pilot(posterior, label, peers.nuts(dense, vectorised), TOTAL_DRAWS, best)
     return best
 
 
 def _best_chees(posterior: Posterior, peers: Peers) -> Choice:
-    """More chains are tried for as long as they help."""
+    """More chains are tried for as long as they help, and a run stays affordable."""
     best = None
     for num_chains in (8, 32, 128, 512):
         label = f"{num_chains} chains"
-        best = _pilot(posterior, label, peers.chees(num_chains), best)
-        if best[0] != label or best[3] > 4 * _SLOW_SECONDS:
+        best = _pilot(
+            posterior, label, peers.chees(num_chains), num_chains * chees_draws(num_chains), best
+        )
+        if best[0] != label or best[3] > 2 * _SLOW_SECONDS:
             break
     return best

@@ -1,7 +1,8 @@
 """NumPyro's NUTS and BlackJAX's ChEES-HMC, each compiled once, in the settings that may suit them.
 
 A sampler here takes a seed and a time limit. It returns constrained draws, chain x draw x ..., or
-None if it ran out of time. Each aims for as many draws as jaxsample's default run, or more.
+None if it ran out of time. With a limit of zero it only compiles. Each takes as many draws as
+jaxsample's default run, or more.
 """
 
 import time
@@ -17,8 +18,12 @@ from benchmarks.posteriors import Posterior
 
 Sampler = Callable[[int, float], dict[str, jax.Array] | None]
 
-_TOTAL_DRAWS = 16_384
+TOTAL_DRAWS = 16_384
 _CHUNK = 128
+
+
+def chees_draws(num_chains: int) -> int:
+    return max(TOTAL_DRAWS // num_chains, 4 * _CHUNK)
 
 
 class Peers:
@@ -33,7 +38,7 @@ class Peers:
         """Four chains in turn, or sixteen under vmap, after 1,024 warm-up steps."""
         init_kernel, sample_kernel = hmc(self._potential, algo="NUTS")
         num_chains, num_warmup = 16 if vectorised else 4, 8 * _CHUNK
-        num_draws = _TOTAL_DRAWS // num_chains
+        num_draws = TOTAL_DRAWS // num_chains
 
         def init(key: jax.Array) -> Any:
             start_key, key = jax.random.split(key)
@@ -49,7 +54,7 @@ class Peers:
         init, chunk = (jax.jit(jax.vmap(f) if vectorised else f) for f in (init, chunk))
 
         def run(seed: int, limit: float) -> dict[str, jax.Array] | None:
-            deadline = time.perf_counter() + limit
+            deadline = time.perf_counter() + limit if limit else None
             keys, chains = jax.random.split(jax.random.key(seed), num_chains), []
             for key in [keys] if vectorised else keys:
                 kept = _chunks(chunk, init(key), (num_warmup + num_draws) // _CHUNK, deadline)
@@ -67,7 +72,7 @@ class Peers:
         import optax
         from blackjax.adaptation.base import get_filter_adapt_info_fn
 
-        num_draws = max(_TOTAL_DRAWS // num_chains, 4 * _CHUNK)
+        num_draws = chees_draws(num_chains)
         functions = {}
 
         def log_density(position: Any) -> jax.Array:
@@ -104,7 +109,7 @@ class Peers:
             return (states, parameters, keys[0]), positions
 
         def run(seed: int, limit: float) -> dict[str, jax.Array] | None:
-            deadline = time.perf_counter() + limit
+            deadline = time.perf_counter() + limit if limit else None
             kept = _chunks(chunk, warm_up(jax.random.key(seed)), num_draws // _CHUNK, deadline)
             if kept is None:
                 return None
@@ -122,11 +127,13 @@ class Peers:
 
 
 def _chunks(
-    chunk: Callable[[Any], Any], carry: Any, count: int, deadline: float
+    chunk: Callable[[Any], Any], carry: Any, count: int, deadline: float | None
 ) -> list[Any] | None:
     kept = []
     for _ in range(count):
         carry, positions = jax.block_until_ready(chunk(carry))
+        if deadline is None:
+            return [positions] * count
         kept.append(positions)
         if time.perf_counter() > deadline:
             return None

@@ -118,9 +118,9 @@ def main() -> None:
     ess = float(result.summary().ess_bulk.min())
     nuts_ess = float(js.diagnostics.summary(check.nuts_draws).ess_bulk.min())
     print(
-        f"jaxsample:    {first_seconds:.1f} s with compilation, for a bulk ESS of {ess:,.0f} "
+        f"jaxsample:        {first_seconds:.1f} s with compilation, for a bulk ESS of {ess:,.0f} "
         f"({second_seconds:.1f} s once compiled)\n"
-        f"NumPyro NUTS: {check.nuts_seconds:.1f} s with compilation, "
+        f"Cross-check NUTS: {check.nuts_seconds:.1f} s with compilation, "
         f"for a bulk ESS of {nuts_ess:,.0f}"
     )
 

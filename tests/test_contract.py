@@ -94,7 +94,7 @@ def test_in_float64(sampler):
     assert_mean(draws, sampler.mean)
 
 
-def test_lowers_for_accelerators_with_no_callback(sampler):
+def test_lowers_for_accelerators(sampler):
+    # Export also refuses host callbacks.
     exported = jax.export.export(jax.jit(sampler.run), platforms=("cuda", "tpu"))(KEY, 0.0)
     assert exported.out_avals[0].shape == SHAPE
-    assert "callback" not in exported.mlir_module()

@@ -73,6 +73,9 @@ def trace_function(name: str, function: Callable[..., Any], *examples: PyTree) -
         return function
     if not callable(function):
         raise TypeError(f"{name} must be a function; got {type(function).__name__}.")
+    if isinstance(function, jax.stages.Wrapped):
+        # The user's own jit would answer from its cache, with the globals of its first call.
+        function = getattr(function, "__wrapped__", function)
     function = jax.tree.map(_as_data, function)
     try:
         # The new lambda defeats JAX's own cache, which goes by identity.

@@ -13,10 +13,11 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # XLA stops at 256-bit vectors unless asked; where the processor has 512, noise is 1.4x faster.
-_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-if jax.__version_info__ < (0, 11):
-    # The older emitters compile in two thirds of the time, and their code is as fast.
-    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+# The older emitters, where they exist, compile in two thirds of the time but make slower loops.
+_QUICK_CPU_OPTIONS = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
 
 with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()
@@ -31,12 +32,18 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def tuned_jit(**jit_options: Any) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """`jax.jit` with this platform's compiler options, which only an outermost call may set."""
+def tuned_jit(
+    runs_briefly: bool = False, **jit_options: Any
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """`jax.jit` with this platform's compiler options, which only an outermost call may set.
+
+    For a program that `runs_briefly`, the time to compile matters more than the time to run.
+    """
+    options = _CPU_OPTIONS | (_QUICK_CPU_OPTIONS if runs_briefly else {})
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         plain = jax.jit(function, **jit_options)
-        for_cpu = jax.jit(function, compiler_options=_CPU_OPTIONS, **jit_options)
+        for_cpu = jax.jit(function, compiler_options=options, **jit_options)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:

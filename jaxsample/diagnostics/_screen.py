@@ -65,9 +65,9 @@ def _screen_quantity(history: Chains, superchains: np.ndarray | None) -> Screen:
     num_chains, num_draws = history.shape[0], history.shape[1] - 1
     quartiles = pilot_quartiles(history[:, 1:])
     scores = binned_scores(history, quartiles)
-    # A single draw serves as both halves.
-    half = max(num_draws // 2, 1)
-    halves = jnp.concatenate([scores[:, 1 : 1 + half], scores[:, -half:]])
+    # With a single draw, the anchor serves as the first half.
+    half, first = max(num_draws // 2, 1), int(num_draws > 1)
+    halves = jnp.concatenate([scores[:, first : first + half], scores[:, -half:]])
     # The ESS per chain needs only some of the chains.
     some = halves.reshape(2, num_chains, half)[:, :_MOST_ESS_CHAINS].reshape(-1, half)
     sizes = jax.vmap(_ess)(jnp.stack([some, some < _TAIL_SCORE, some > -_TAIL_SCORE]))

@@ -88,7 +88,7 @@ def summary(draws: PyTree, superchains: ArrayLike | None = None) -> Summary:
     return Summary(tuple(names_of(leaves_of(draws))), **_columns(draws, membership))
 
 
-@tuned_jit()
+@tuned_jit(runs_briefly=True)
 def _columns(draws: PyTree, membership: Membership | None) -> dict[str, Array]:
     return map_stacked(lambda chains: _row(chains, membership), stack(draws))
 

@@ -19,9 +19,9 @@ from jaxsample.diagnostics import summary
 from jaxsample.diagnostics._ess import mean_ess
 from jaxsample.diagnostics._quantities import Label, leaves_of, map_stacked, names_of, stack
 from jaxsample.diagnostics._ranks import quantile, sort
+from jaxsample.mcmc._agreement import MIN_ESS
 from jaxsample.mcmc._nuts import run_nuts
 from jaxsample.mcmc._result import Result
-from jaxsample.mcmc._verdict import MIN_ESS
 from jaxsample.targets import Target
 from jaxsample.targets._density import Density
 
@@ -114,7 +114,7 @@ def cross_check(
         if not any_occurred([unconverged]):
             break
 
-    mean, sd, nuts_mean, nuts_sd, z = _compare(ours, theirs)
+    mean, sd, nuts_mean, nuts_sd, z, our_ess = _compare(ours, theirs)
     threshold = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / z.size / 2)
     sizes_of_z = np.nan_to_num(np.abs(z), nan=np.inf)
     worst, statistic = np.unravel_index(sizes_of_z.argmax(), z.shape)
@@ -127,8 +127,14 @@ def cross_check(
         name=Label(jnp.asarray(worst), leaves),
         z=sizes_of_z.max(),
     )
+    too_few = doubtful(
+        np.min(our_ess) < MIN_ESS,
+        f"The draws have an effective sample size of {{ess:.0f}}, under {MIN_ESS}, so even a large "
+        "error could pass for chance. Sample for longer.",
+        ess=np.min(our_ess),
+    )
     check = CrossCheck(
-        checks=(unconverged, disagreement),
+        checks=(unconverged, disagreement, too_few),
         names=tuple(names),
         mean=mean,
         sd=sd,
@@ -181,7 +187,7 @@ def _convergence(draws: PyTree, diverged: Array) -> Problem:
     )
 
 
-@tuned_jit()
+@tuned_jit(runs_briefly=True)
 def _compare(ours: PyTree, theirs: PyTree) -> tuple[Array, ...]:
     return map_stacked(_compare_quantity, stack(ours), stack(theirs))
 
@@ -205,4 +211,5 @@ def _compare_quantity(ours: Array, theirs: Array) -> tuple[Array, ...]:
     # Such as the diagonal of a correlation matrix, which varies only by rounding.
     is_constant = unit <= 16 * np.finfo(ordered.dtype).eps * jnp.abs(origin)
     z = jnp.where(is_constant, 0, jax.vmap(score)(functions(ours), functions(theirs)))
-    return ours.mean() + origin, ours.std(), theirs.mean() + origin, theirs.std(), z
+    moments = (ours.mean() + origin, ours.std(), theirs.mean() + origin, theirs.std())
+    return *moments, z, jnp.where(is_constant, ours.size, mean_ess(ours))

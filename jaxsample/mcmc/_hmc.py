@@ -116,6 +116,7 @@ class HMC(Kernel):
 
         proposal = HMCState(position, log_density, state.layout, gradient)
         new_state, acceptance = accept_or_reject(noise.accept, log_ratio, proposal, state)
+        acceptance = acceptance.astype(position.dtype)
         info = HMCInfo(
             acceptance, diverged, outside, state.flat, position, momentum, step * num_steps
         )
@@ -128,7 +129,9 @@ class HMC(Kernel):
 
     def check(self, state: HMCState) -> tuple[Problem, ...]:
         usable = jnp.isfinite(state.log_density)
-        broken = jnp.all(jnp.isnan(state.gradient) | ~usable, axis=1).any() & usable.any()
+        # One point proves nothing: it may be a kink, which a trajectory coasts off.
+        is_spread = jnp.any(usable & (state.flat != state.flat[:, :1]))
+        broken = jnp.all(jnp.isnan(state.gradient) | ~usable, axis=1).any() & is_spread
         target = jnp.asarray(self.target_acceptance)
         return (
             invalid(~((target > 0) & (target < 1)), _BAD_ACCEPTANCE),

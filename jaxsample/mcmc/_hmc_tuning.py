@@ -57,7 +57,7 @@ class HMCTuning(Struct):
         )
 
     def jittered_step(self, uniform: Float[Array, " chain"]) -> Float[Array, " chain"]:
-        """Near `step_size`; but where chains diverge, some steps are far smaller.
+        """Near `step_size`, but a few steps are far smaller: more of them where chains diverge.
 
         Those let chains in and out of narrow regions. So the draws hold such a region at about its
         true share, and the share of divergences measures what is at stake.
@@ -123,7 +123,8 @@ class HMCTuning(Struct):
     ) -> tuple[Array, Array]:
         # No step size helps a trajectory that ends outside the support; only a shorter length does.
         rejection = jnp.where(info.outside, 0, 1 - info.acceptance)
-        rounding = jnp.minimum(jnp.abs(state.log_density) * np.finfo(rate.dtype).eps, 0.5)
+        rounding = jnp.abs(state.log_density) * np.finfo(state.log_density.dtype).eps
+        rounding = jnp.minimum(rounding, 0.5).astype(rate.dtype)
         means = jnp.stack([rejection, info.outside, info.diverged, rounding]).mean(1)
         rejected, outside, diverged, rounding = means
         diverged = jnp.where(progress < _SETTLED_SHARE, 0, diverged)

@@ -66,7 +66,10 @@ def _as_model(target: Any, source: Density) -> Callable[[], None]:
             numpyro.sample(str(i), ImproperUniform(constraint or constraints.real, (), leaf.shape))
             for i, (leaf, constraint) in enumerate(zip(leaves, source.constraints, strict=True))
         ]
-        numpyro.factor("target", log_density(jax.tree.unflatten(structure, values)))
+        # The user's function may run a model of its own, whose sites are not ours.
+        with numpyro.handlers.block():
+            value = log_density(jax.tree.unflatten(structure, values))
+        numpyro.factor("target", value)
 
     return model
 

@@ -20,7 +20,8 @@ from jaxsample.mcmc._starts import NUM_TRIES, restart_stragglers, scatter
 
 Carry = TypeVar("Carry")
 
-_MOST_BLOCK_STEPS = 16
+# With a block of one, XLA fuses the generator into the step, which is slower.
+_FEWEST_BLOCK_STEPS, _MOST_BLOCK_STEPS = 2, 16
 # Shares of warm-up at which the chains' progress is reviewed, and stragglers are restarted.
 _REVIEW_SHARES = (0.15, 0.22, 0.29, 0.36, 0.43, 0.5)
 
@@ -42,7 +43,7 @@ class Chains(Struct):
     divergences: Int[Array, " chain"]
 
 
-@tuned_jit(static_argnames="num_chains")
+@tuned_jit(runs_briefly=True, static_argnames="num_chains")
 def start(
     key: Array,
     kernel: Kernel,
@@ -133,13 +134,14 @@ def draw(
     def take_step(step: Array, noise: PyTree, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         state, store, acceptance, divergences = carry
         state, info = kernel.move(noise, target, state, chains.tuning)
-        # Steps that are thinned away overwrite one slot, which stays in cache.
         slot = lax.div(step - offset, thin)
-        store = jax.tree.map(
-            lambda slots, value: write_row(slots, slot, value),
-            store,
-            _record(state, info),
-        )
+
+        def keep(_: Array, store: PyTree) -> PyTree:
+            record = _record(state, info)
+            return jax.tree.map(lambda rows, row: write_row(rows, slot, row), store, record)
+
+        # A loop of one turn or none: unlike a cond, it never copies the store.
+        store = lax.fori_loop(slot, lax.div(step - offset + 1, thin), keep, store)
         if info.diverged is not None:
             divergences += info.diverged
         return state, store, acceptance + info.acceptance.astype(acceptance.dtype), divergences
@@ -164,7 +166,11 @@ def publish(
     checks = (*checks, pole)
     positions, stats = store
     per_chain = jax.vmap(constrain, in_axes=-1)
-    draws = jax.vmap(per_chain, out_axes=1)(positions)
+    if constrain.captured:
+        # It reads data, so its intermediates may be too large to hold for all draws at once.
+        draws = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), lax.map(per_chain, positions))
+    else:
+        draws = jax.vmap(per_chain, out_axes=1)(positions)
     return draws, jax.tree.map(jnp.transpose, stats), per_chain(chains.anchor), checks
 
 
@@ -184,7 +190,7 @@ def _run_steps(
 ) -> Carry:
     """Step t gets the noise of `fold_in(key, t)`, drawn for a block of steps at a time."""
     size = sum(leaf.size for leaf in jax.tree.leaves(state.position))
-    block = min(max(noise_block_size() // size, 1), _MOST_BLOCK_STEPS)
+    block = min(max(noise_block_size() // size, _FEWEST_BLOCK_STEPS), _MOST_BLOCK_STEPS)
 
     def run_block(index: Array, carry: Carry) -> Carry:
         first = start + index * block

@@ -13,7 +13,7 @@ from jaxsample._core.arguments import as_arrays, is_concrete
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.problems import Problem, invalid
 from jaxsample._core.struct import Struct
-from jaxsample.mcmc._flat import FlatState, Layout, Matrix, flatten, require_real
+from jaxsample.mcmc._flat import FlatState, Layout, flatten, require_real
 from jaxsample.mcmc._history import History
 from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, accept_or_reject, log_densities
 from jaxsample.mcmc._metric import Metric, choose_kind, identity_metric, refitted
@@ -73,15 +73,16 @@ class RandomWalk(Kernel):
             next_refit=jnp.asarray(2 * history.stride, np.int32),
         )
 
-    def noise(self, key: Array, state: FlatState) -> tuple[Matrix, Float[Array, " chain"]]:
+    def noise(self, key: Array, state: FlatState) -> tuple[Array, Array]:
         dimension, num_chains = state.flat.shape
         bits = random.bits(key, (dimension + 1, num_chains), state.flat.dtype)
-        return random.bits_to_normal(bits[:-1]), random.bits_to_uniform(bits[-1])
+        return bits[:-1], random.bits_to_uniform(bits[-1])
 
     def move(
         self, noise: tuple[Array, Array], target: LogDensity, state: FlatState, tuning: Any
     ) -> tuple[FlatState, Info]:
-        normal, uniform = noise
+        # Made from its bits only here, the normal fuses with the step and is never stored.
+        normal, uniform = random.bits_to_normal(noise[0]), noise[1]
         if self.scale is None:
             flat = state.flat + tuning.step_size * tuning.metric.push(normal)
         else:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count, is_concrete
+from jaxsample._core.platform import tuned_jit
 from jaxsample._core.problems import Checked
 from jaxsample._core.struct import static
 from jaxsample.diagnostics import Summary, summary
@@ -95,7 +96,7 @@ class Result(Checked):
         if np.ndim(self.ok):
             return f"{np.size(self.ok)} runs of {sizes}: {int(np.sum(self.ok))} ok"
         names = names_of(leaves_of(self.draws))
-        first = stack(self.draws)[:_MOST_PRINTED].transpose(1, 2, 0)
+        first = _first_quantities(self.draws)
         lines = [
             f"{'ok' if self.ok else 'NOT OK'}: {sizes}; acceptance {self.acceptance_rate:.2f}, "
             f"{self.num_divergences} divergences",
@@ -111,3 +112,9 @@ class Result(Checked):
                 f"{method}() needs one run, but this result holds a batch from vmap. Pick one with "
                 "jax.tree.map(lambda leaf: leaf[i], result)."
             )
+
+
+@tuned_jit()
+def _first_quantities(draws: PyTree) -> Array:
+    """Compiled, so that the other quantities are never copied."""
+    return stack(draws)[:_MOST_PRINTED].transpose(1, 2, 0)

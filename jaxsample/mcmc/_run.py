@@ -14,7 +14,7 @@ from jaxsample._core.problems import SamplingError, any_occurred, blank_if, rais
 from jaxsample.mcmc import _programs as programs
 from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._result import Result
-from jaxsample.mcmc._verdict import Verdict, judge_run
+from jaxsample.mcmc._verdict import Verdict, judge_run, screened_history
 from jaxsample.targets import Target
 
 
@@ -92,9 +92,13 @@ class Run:
             self._draws.append(draws)
             self._stats.append(stats)
             self.num_draws += self._segment_draws
-        num_steps = self.num_draws * self._thin
+        derived = self._judged is not None or bool(self._target.constrain.program.jaxpr.eqns)
         self._verdict = judge_run(
-            self._draws, anchor, self._chains, num_steps, self._judged, self._scattered
+            screened_history(self._draws, anchor, self._judged, derived=derived),
+            self._first.anchor,
+            self._chains,
+            self.num_draws * self._thin,
+            self._scattered,
         )
         return self._verdict
 

@@ -1,6 +1,5 @@
 """Whether the draws can be trusted, and if not, why."""
 
-from statistics import NormalDist
 from typing import Any
 
 import jax
@@ -12,29 +11,16 @@ from jaxsample._core.functions import TracedFunction
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.problems import Problem, doubtful
 from jaxsample._core.struct import Struct
-from jaxsample.diagnostics._quantities import Label, Leaves, leaves_of, stack
-from jaxsample.diagnostics._screen import Effect, Screen, screen, screening_stride
+from jaxsample.diagnostics._quantities import Label, leaves_of, stack
+from jaxsample.diagnostics._screen import screen, screening_stride
+from jaxsample.mcmc._agreement import MIN_ESS, disagreement, unmoved_integers
 from jaxsample.mcmc._programs import Chains
+from jaxsample.mcmc._rounding import coarse_density, coarse_positions
 from jaxsample.mcmc._starts import superchains_of
 
-MIN_ESS = 400
-# For a healthy run, shared between the four tests of agreement, and within each between the
-# quantities and their two series.
-_FALSE_ALARM_RATE = 1e-3
-# Effects below these are harmless, however surely thousands of chains detect them.
-_HARMLESS_BETWEEN_STARTS = 0.0025
-_HARMLESS_MEMORY = 0.1
-_HARMLESS_DRIFT = 0.05
-_MOST_RHAT = 1.1
 _MOST_DIVERGENT_SHARE = 0.004
-_COARSEST_LOG_DENSITY = 0.25
-_COARSEST_POSITION = 0.2
-
-_MIX = (
-    "Run longer (num_warmup, num_draws) or reparameterise. If the target has separate modes, "
-    "the chains do not cross between them, and the modes' weights are wrong."
-)
-_FLOAT64 = "or turn on float64 with jax.config.update('jax_enable_x64', True)."
+# Per chain, on average. Chains that all sit at one point would otherwise pass for a constant.
+_FEWEST_MOVES = 0.05
 
 
 class Verdict(Struct):
@@ -54,33 +40,39 @@ class Verdict(Struct):
 
 
 def judge_run(
-    segments: list[PyTree],
-    anchor: PyTree,
-    chains: Chains,
-    num_steps: int,
-    judged: TracedFunction | None,
-    scattered: bool,
+    history: PyTree, starts: PyTree, chains: Chains, num_steps: int, scattered: bool
 ) -> Verdict:
-    """Judge the draws so far. A doubled run is thinned to the same shape, so it compiles little."""
-    history = _history(segments, anchor, judged)
+    """Judge a run by its `screened_history`."""
     totals = (chains.state, chains.acceptance, chains.divergences)
-    return _judge(history, *totals, num_steps, scattered=scattered)
+    return _judge(history, starts, *totals, num_steps, scattered=scattered)
 
 
-@tuned_jit()
-def _history(segments: list[PyTree], anchor: PyTree, judged: TracedFunction | None) -> PyTree:
+@tuned_jit(static_argnames="derived")
+def screened_history(
+    segments: list[PyTree], anchor: PyTree, judged: TracedFunction | None, derived: bool
+) -> PyTree:
+    """Each chain's anchor, then evenly spaced draws. Few shapes occur, so the judge is reused.
+
+    Values that are `derived` from positions may be NaN in rare draws, which must not be skipped.
+    """
+    if judged is not None:
+        segments, anchor = list(map(jax.vmap(jax.vmap(judged)), segments)), jax.vmap(judged)(anchor)
+
     def thinned(first: Array, *parts: Array) -> Array:
         draws = jnp.concatenate(parts, axis=1)
         stride = screening_stride(*draws.shape[:2])
-        return jnp.concatenate([first[:, None], draws[:, stride - 1 :: stride]], axis=1)
+        kept = draws[:, stride - 1 :: stride]
+        if derived and jnp.issubdtype(draws.dtype, jnp.floating):
+            kept = jnp.where(jnp.isfinite(draws).all(1, keepdims=True), kept, jnp.nan)
+        return jnp.concatenate([first[:, None], kept], axis=1)
 
-    history = jax.tree.map(thinned, anchor, *segments)
-    return history if judged is None else jax.vmap(jax.vmap(judged))(history)
+    return jax.tree.map(thinned, anchor, *segments)
 
 
-@tuned_jit(static_argnames="scattered")
+@tuned_jit(runs_briefly=True, static_argnames="scattered")
 def _judge(
     history: PyTree,
+    starts: PyTree,
     state: Any,
     acceptance: Array,
     divergences: Array,
@@ -95,7 +87,7 @@ def _judge(
     ess = jnp.minimum(found.ess_bulk, found.ess_tail)
     return Verdict(
         mixing=(
-            *_disagreement(found, leaves, num_chains),
+            *disagreement(found, leaves, num_chains),
             doubtful(
                 found.num_outlying.max() > 0,
                 "{count} of the chains are stuck far from the others in {name}. They may have "
@@ -112,11 +104,12 @@ def _judge(
                 name=Label(ess.argmin(), leaves),
             ),
             doubtful(
-                acceptance.mean() < 0.01 * np.float32(num_chains**-0.5) * jnp.sqrt(num_steps),
+                acceptance.mean() < _FEWEST_MOVES,
                 "The chains hardly move: they accept {rate:.2g} of their proposals. Make the "
                 "proposals smaller.",
                 rate=acceptance_rate,
             ),
+            *unmoved_integers(history, starts),
         ),
         divergence=_divergence(num_divergences, num_chains * jnp.asarray(num_steps, np.float32)),
         numerical=(
@@ -126,65 +119,14 @@ def _judge(
                 "meant; else the target may be improper.",
                 name=Label(found.finite.argmin(), leaves),
             ),
-            _coarse_density(state.log_density),
-            _coarse_positions(state.position),
+            coarse_density(state.log_density),
+            coarse_positions(state.position),
         ),
         ess_bulk=found.ess_bulk.min(),
         rhat=found.rhat.max(),
         acceptance_rate=acceptance_rate,
         num_divergences=num_divergences,
     )
-
-
-def _disagreement(found: Screen, leaves: Leaves, num_chains: int) -> list[Problem]:
-    num_tests = 4 * 2 * found.finite.size
-    critical = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / num_tests / 2)
-
-    def test(effect: Effect | None, harmless: float, message: str) -> list[Problem]:
-        if effect is None:
-            return []
-        sizes = jnp.where(effect.score > critical, effect.size, 0).max(1)
-        name = Label(sizes.argmax(), leaves)
-        return [doubtful(sizes.max() > harmless, f"{message} {_MIX}", name=name, size=sizes.max())]
-
-    problems = test(
-        found.between_starts,
-        _HARMLESS_BETWEEN_STARTS,
-        "Chains disagree about {name}: by nested R-hat, their starts explain {size:.1%} of its "
-        "variance.",
-    )
-    if found.between_starts is None:
-        limit = _rhat_limit(num_chains, critical)
-        problems.append(
-            doubtful(
-                found.rhat.max() > limit,
-                f"Chains disagree about {{name}}: its R-hat is {{rhat:.3f}}, over {limit:.3f}. "
-                + _MIX,
-                rhat=found.rhat.max(),
-                name=Label(found.rhat.argmax(), leaves),
-            )
-        )
-    if superchains_of(num_chains) is not None:
-        problems += test(
-            found.memory,
-            _HARMLESS_MEMORY,
-            "Chains have not mixed in {name}: their last draws keep a correlation of {size:.2f} "
-            "with where they stood in warm-up.",
-        )
-        problems += test(
-            found.drift,
-            _HARMLESS_DRIFT,
-            "Chains are still drifting in {name}, by {size:.2f} sd between the halves of the run.",
-        )
-    return problems
-
-
-def _rhat_limit(num_chains: int, critical: float) -> float:
-    """The split R-hat that healthy chains with the least allowed ESS exceed only by rare chance."""
-    # R-hat^2 - 1 is about (half-chains / ESS) times a mean square; Wilson and Hilferty's quantile.
-    spread = 2 / (9 * (2 * num_chains - 1))
-    mean_square = (1 - spread + critical * spread**0.5) ** 3
-    return min((1 + mean_square * 2 * num_chains / MIN_ESS) ** 0.5, _MOST_RHAT)
 
 
 def _divergence(count: Array, num_transitions: Array) -> Problem:
@@ -197,32 +139,3 @@ def _divergence(count: Array, num_transitions: Array) -> Problem:
         count=count,
         share=count / num_transitions,
     )
-
-
-def _coarse_density(log_density: Array) -> Problem:
-    size = jnp.abs(log_density).min()
-    return doubtful(
-        _spacing(size) > _COARSEST_LOG_DENSITY,
-        f"The log density is about {{size:.1e}} in size, where {log_density.dtype} moves in steps "
-        f"of {{spacing:g}}, too coarse to compare positions. Drop its constant terms, {_FLOAT64}",
-        size=size,
-        spacing=_spacing(size),
-    )
-
-
-def _coarse_positions(positions: PyTree) -> Problem:
-    """Rounding that is as wide as the spread of the chains distorts the draws."""
-    shares = [
-        (_spacing(jnp.abs(leaf[..., 0])) / (jnp.ptp(leaf, axis=-1) + 1e-30)).max(initial=0)
-        for leaf in jax.tree.leaves(positions)
-        if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.shape[-1] >= 4
-    ]
-    return doubtful(
-        jnp.max(jnp.array([0.0, *shares])) > _COARSEST_POSITION,
-        "A parameter is so far from zero, for its spread, that the chains stand on only a few "
-        f"floating-point numbers. Subtract a typical value from it, {_FLOAT64}",
-    )
-
-
-def _spacing(size: Array) -> Array:
-    return jnp.nextafter(size, jnp.inf) - size

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.functions import require_scalar, trace_function
@@ -31,7 +32,7 @@ class Density(Source):
     def to_position(self, values: PyTree) -> PyTree:
         def invert(value: Array, constraint: Any) -> Array:
             free = _transform(constraint).inv(value)
-            return jnp.where(jnp.all(constraint(value)), free, jnp.nan)
+            return jnp.where(_is_interior(value, constraint), free, jnp.nan)
 
         return self._map(invert, values)
 
@@ -46,7 +47,7 @@ class Density(Source):
                 value = transform(free)
                 log_det = jnp.sum(transform.log_abs_det_jacobian(free, value))
                 # Far out, rounding lands on the boundary, where the density may be infinite.
-                total += jnp.where(jnp.all(constraint(value)), log_det, -jnp.inf)
+                total += jnp.where(_is_interior(value, constraint), log_det, -jnp.inf)
         return total
 
     def _map(self, function: Callable[[Array, Any], Array], tree: PyTree) -> PyTree:
@@ -81,6 +82,13 @@ def from_density(
 def evaluate(function: Callable[[PyTree], PyTree], argument: PyTree) -> PyTree:
     """Run a traced function as one program; eagerly, each operation would compile on its own."""
     return function(argument)
+
+
+def _is_interior(value: Array, constraint: Any) -> Array:
+    """NumPyro's intervals include their ends."""
+    base = getattr(constraint, "base_constraint", constraint)
+    lower, upper = getattr(base, "lower_bound", -np.inf), getattr(base, "upper_bound", np.inf)
+    return jnp.all(constraint(value)) & jnp.all((value > lower) & (value < upper))
 
 
 def _transform(constraint: Any) -> Any:

@@ -13,22 +13,26 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.fingerprint import Opaque, as_hashable
-from jaxsample._core.functions import trace_function
+from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.struct import static
 from jaxsample.targets._sites import Sites, find_sites
 from jaxsample.targets._target import Source, Target
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+Site = dict[str, Any]
 
 
 class Model(Source):
     """A model with its arguments. The arrays among them are leaves; the rest is held as it is."""
 
+    pointwise: TracedFunction | None
     arrays: list[Any]
     others: tuple[Hashable, ...] = static()
     structure: Any = static()
     sites: Sites = static()
 
     @property
-    def call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    def call(self) -> Call:
         """The model, its positional arguments and its keywords."""
         others = (other.value if isinstance(other, Opaque) else other for other in self.others)
         pairs = zip(self.arrays, others, strict=True)
@@ -40,7 +44,7 @@ class Model(Source):
         self._check_values(target, values, name)
         position = dict(target.centre)
 
-        def choose(site: dict[str, Any]) -> Array | None:
+        def choose(site: Site) -> Array | None:
             if site["type"] != "sample" or site["name"] not in position:
                 return None
             key = site["name"]
@@ -48,7 +52,7 @@ class Model(Source):
                 return values[key].astype(position[key].dtype)
             return biject_to(site["fn"].support)(position[key])
 
-        for key, site in self._trace(choose).items():
+        for key, site in _run(self.call, choose).items():
             if key in values and key in position:
                 support = site["fn"].support
                 free = biject_to(support).inv(site["value"])
@@ -56,48 +60,44 @@ class Model(Source):
         return position
 
     def blame(self, target: Target) -> str:
-        values = target.constrain(target.centre)
-        trace = self._trace(lambda site: values.get(site["name"]))
-        broken = [
-            repr(name)
-            for name, site in trace.items()
-            if site["type"] == "sample" and not np.isfinite(_log_prob(site)).all()
-        ]
-        if not broken:
+        def finite_sites(position: dict[str, Array]) -> dict[str, Array]:
+            trace = _run(self.call, _choosing(target.constrain(position)))
+            samples = {name: site for name, site in trace.items() if site["type"] == "sample"}
+            return {name: jnp.isfinite(_log_prob(site)).all() for name, site in samples.items()}
+
+        # Traced, as NumPyro would raise at the first bad parameter without naming its site.
+        finite = jax.jit(finite_sites)(target.centre)
+        if not (broken := [repr(name) for name in finite if not finite[name]]):
             return ""
         return (
             f"The log probability is not finite at site {', '.join(broken)}: look for NaN in its "
             "data, and for observations outside its support."
         )
 
-    def log_likelihood(self, values: dict[str, Array]) -> dict[str, Array]:
+    def log_likelihood(self, draw: dict[str, Array]) -> dict[str, Array]:
         """The pointwise log likelihood of each observed site, for one draw."""
-        if self.sites.discrete:
+        if self.pointwise is None:
             raise ValueError(
                 "Pointwise log likelihoods are not available, because the discrete sites "
                 f"{self.sites.discrete} were summed out. Write the mixture as a MixtureSameFamily."
             )
-        trace = self._trace(lambda site: values.get(site["name"]))
-        return {name: _log_prob(trace[name]) for name in self.sites.observed}
-
-    def _trace(self, choose: Callable[[dict[str, Any]], Array | None]) -> dict[str, Any]:
-        from numpyro import handlers
-
-        model, args, kwargs = self.call
-        chosen = handlers.substitute(model, substitute_fn=choose)
-        return handlers.trace(handlers.seed(chosen, 0)).get_trace(*args, **kwargs)
+        return self.pointwise({name: draw[name] for name in self.sites.latent})
 
     def _check_values(self, target: Target, values: PyTree, name: str) -> None:
-        shapes = {key: leaf.shape for key, leaf in target.constrain.output.items()}
         if not isinstance(values, dict):
             raise TypeError(f"{name} must be a dict from site names to values for a model.")
+        # A whole draw may come with its deterministic sites, which then say nothing new.
+        is_whole = set(self.sites.latent) <= set(values)
         for key, value in values.items():
-            if key not in shapes:
-                raise ValueError(f"{name} names {key!r}, but the model's sites are {list(shapes)}.")
-            if (shape := getattr(value, "shape", "of a list")) != shapes[key]:
+            if is_whole and key in self.sites.deterministic:
+                continue
+            if key not in self.sites.latent:
                 raise ValueError(
-                    f"{name}[{key!r}] must be an array of shape {shapes[key]}, not {shape}."
+                    f"{name} names {key!r}, but the sites that are sampled are {self.sites.latent}."
                 )
+            shape = target.constrain.output[key].shape
+            if getattr(value, "shape", None) != shape:
+                raise ValueError(f"{name}[{key!r}] must be an array of shape {shape}.")
 
 
 def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Target:
@@ -122,8 +122,15 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tar
     def constrain(position: dict[str, Array]) -> dict[str, Array]:
         with handlers.seed(rng_seed=0):
             values = constrain_fn(model, args, kwargs, position, return_deterministic=True)
-        return {name: jnp.asarray(values[name]) for name in (*sites.latent, *sites.deterministic)}
+        return {name: values[name] for name in (*sites.latent, *sites.deterministic)}
 
+    def log_likelihood(values: dict[str, Array]) -> dict[str, Array]:
+        trace = _run((model, args, kwargs), _choosing(values))
+        return {name: _log_prob(trace[name]) for name in sites.observed}
+
+    to_values = trace_function("the model", constrain, centre)
+    latent = {name: to_values.output[name] for name in sites.latent}
+    pointwise = None if sites.discrete else trace_function("the model", log_likelihood, latent)
     leaves, structure = jax.tree.flatten((model, args, kwargs))
     arrays = [_snapshot(leaf) for leaf in leaves]
     others = tuple(
@@ -132,10 +139,23 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tar
     )
     return Target(
         log_density=trace_function("the model", log_density, centre),
-        constrain=trace_function("the model", constrain, centre),
+        constrain=to_values,
         centre=centre,
-        source=Model(arrays, others, structure, sites),
+        source=Model(pointwise, arrays, others, structure, sites),
     )
+
+
+def _run(call: Call, choose: Callable[[Site], Array | None]) -> dict[str, Site]:
+    """The model's trace, with the values that `choose` gives."""
+    from numpyro import handlers
+
+    model, args, kwargs = call
+    chosen = handlers.substitute(model, substitute_fn=choose)
+    return handlers.trace(handlers.seed(chosen, 0)).get_trace(*args, **kwargs)
+
+
+def _choosing(values: dict[str, Array]) -> Callable[[Site], Array | None]:
+    return lambda site: values.get(site["name"])
 
 
 def _snapshot(leaf: Any) -> Any:
@@ -145,7 +165,7 @@ def _snapshot(leaf: Any) -> Any:
     return leaf if isinstance(leaf, jax.Array) else None
 
 
-def _log_prob(site: dict[str, Any]) -> Array:
+def _log_prob(site: Site) -> Array:
     return site["fn"].log_prob(site["value"])
 
 
@@ -160,9 +180,10 @@ def _summing_out(
     from numpyro.contrib.funsor import config_enumerate, enum
     from numpyro.infer.util import initialize_model
 
+    model = config_enumerate(model)
     # NumPyro refuses batch axes outside plates here; summing over them would be silently wrong.
     jax.eval_shape(
         lambda key: initialize_model(key, model, model_args=args, model_kwargs=kwargs).param_info,
         jax.random.key(0),
     )
-    return enum(config_enumerate(model), -sites.plate_depth - 1)
+    return enum(model, -sites.plate_depth - 1)

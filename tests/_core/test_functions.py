@@ -69,3 +69,10 @@ def test_floats_in_a_partial_are_data():
 def test_untraceable_code_names_the_fix(function):
     with pytest.raises(TypeError, match=r"jax\.numpy.*pure_callback"):
         traced(function)
+
+
+def test_the_users_own_jit_does_not_keep_an_old_value():
+    setting = {}
+    function = jax.jit(lambda x: setting["a"] * x.sum())
+    for setting["a"] in (2.0, 5.0):
+        assert evaluate(traced(function), X) == 3 * setting["a"]

@@ -15,13 +15,20 @@ def awkward_draws(num_chains, num_draws):
     return np.stack([*columns, fast * (1 + chain % 2), 1e4 + fast / 10], -1).astype(np.float32)
 
 
+def mcse_sd(x):
+    # By the delta method; before 1.0, arviz-stats took the wrong ESS for this one.
+    squares = (x - x.mean((0, 1))) ** 2
+    size = array_stats.ess(squares, 0, 1, method="mean")
+    return np.sqrt(squares.var((0, 1)) / size / squares.mean((0, 1))) / 2
+
+
 ARVIZ = {
     "rhat": lambda x: array_stats.rhat(x, 0, 1, method="rank"),
     "ess_bulk": lambda x: array_stats.ess(x, 0, 1, method="bulk"),
     "ess_tail": lambda x: array_stats.ess(x, 0, 1, method="tail", prob=(0.05, 0.95)),
     "ess_mean": lambda x: array_stats.ess(x, 0, 1, method="mean"),
     "mcse_mean": lambda x: array_stats.mcse(x, 0, 1, method="mean"),
-    "mcse_sd": lambda x: array_stats.mcse(x, 0, 1, method="sd"),
+    "mcse_sd": mcse_sd,
 }
 
 

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -31,7 +32,7 @@ def test_the_screen_is_close_to_the_exact_statistics():
     normal = autoregressive(0, (64, 257), 0.5)
     history = np.stack([normal, np.exp(normal), 1e4 + normal, normal + np.arange(64)[:, None] % 2])
     history = history.astype(np.float32)
-    found = screen(js.diagnostics._quantities.stack(history.transpose(1, 2, 0)), None)
+    found = jax.jit(screen)(history, None)
     exact = js.diagnostics.summary(history[:, :, 1:].transpose(1, 2, 0))
     np.testing.assert_allclose(found.ess_bulk, exact.ess_bulk, rtol=0.01)
     np.testing.assert_allclose(found.ess_tail, exact.ess_tail, rtol=0.1)

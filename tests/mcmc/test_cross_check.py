@@ -21,8 +21,7 @@ def model(y):
 
 
 def log_density(x):
-    prior = dist.Normal(0, 3).log_prob(x["mu"]) + dist.Gamma(2, 2).log_prob(x["sigma"])
-    return prior + dist.Normal(x["mu"], x["sigma"]).log_prob(Y).sum()
+    return numpyro.infer.util.log_density(model, (Y,), {}, x)[0]
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +66,14 @@ def test_wrong_draws_fail(checked, monkeypatch, spoil, culprit):
         check = js.mcmc.cross_check(NUTS_KEY, target, result.replace(draws=spoil(result.draws)))
     assert check.nuts_converged
     assert not check.ok
+
+
+def test_stuck_draws_cannot_hide_behind_their_large_error(checked, monkeypatch):
+    target, result, right = checked
+    monkeypatch.setattr(_cross_check, "run_nuts", lambda *_, **__: (right.nuts_draws, np.zeros(1)))
+    stuck = jax.tree.map(lambda x: jnp.broadcast_to(x[:, :1], x.shape), result.draws)
+    with pytest.warns(js.SamplingWarning, match="Sample for longer"):
+        js.mcmc.cross_check(NUTS_KEY, target, result.replace(draws=stuck))
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def test_a_density_too_large_for_float32_is_reported():
 
 
 def test_a_position_too_large_for_float32_is_reported():
-    with pytest.warns(js.SamplingWarning, match="Subtract a typical value"):
+    with pytest.warns(js.SamplingWarning, match="subtract a typical value"):
         js.mcmc.sample(KEY, modes(weight=1.0, distance=3e7), 3e7)
 
 
@@ -119,3 +119,40 @@ def test_an_improper_target_is_reported(kernel):
             num_warmup=50,
             num_draws=50,
         )
+
+
+def test_an_integer_that_never_moves_is_not_taken_for_a_constant():
+    def even_only(k):
+        return jnp.where(k % 2 == 0, -((k - 6.0) ** 2) / 8, -jnp.inf)
+
+    kernel = js.mcmc.MetropolisHastings(lambda key, k: k + jax.random.randint(key, (), -1, 2))
+    with pytest.warns(js.SamplingWarning, match="never left its start"):
+        js.mcmc.sample(KEY, even_only, 0, kernel=kernel)
+
+
+def test_one_small_step_from_one_point_is_not_a_sample():
+    keywords = {"kernel": js.mcmc.RandomWalk(0.05), "num_warmup": 0, "num_draws": 1}
+    with pytest.warns(js.SamplingWarning, match="drifting"):
+        js.mcmc.sample(KEY, modes(), starts=np.zeros(1024), **keywords)
+
+
+def test_a_rare_nan_is_not_thinned_away():
+    keywords = {"kernel": js.mcmc.RandomWalk(2.4), "num_draws": 4096}
+    largest = js.mcmc.sample(KEY, modes(), 0.0, **keywords).draws.max()
+    with pytest.warns(js.SamplingWarning, match="NaN or infinite"):
+        js.mcmc.sample(KEY, modes(), 0.0, judge=lambda x: jnp.log(largest - x), **keywords)
+
+
+@pytest.mark.slow
+def test_all_chains_starting_on_a_kink():
+    draws = js.mcmc.sample(KEY, lambda x: -jnp.sqrt(x @ x), starts=np.zeros((64, 3))).draws
+    assert_mean(np.linalg.norm(draws, axis=-1), 3)
+
+
+@pytest.mark.slow
+def test_a_float32_position_with_a_float64_density():
+    with jax.enable_x64():
+        draws = js.mcmc.sample(
+            KEY, lambda x: -jnp.sum((x - np.ones(3)) ** 2), np.zeros(3, "f")
+        ).draws
+    assert_mean(draws, 1)

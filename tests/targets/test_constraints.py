@@ -5,6 +5,7 @@ import pytest
 from numpyro.distributions import constraints
 
 import jaxsample as js
+from jaxsample.targets._resolve import as_target
 from tests.helpers import KEY, assert_mean
 
 
@@ -49,3 +50,12 @@ def test_a_distribution_brings_its_own_support():
 def test_bad_constraints(init, bounds, error, message):
     with pytest.raises(error, match=message):
         js.mcmc.sample(KEY, lambda x: -1.0 * jnp.sum(x["a"]), init, constraints=bounds)
+
+
+def test_a_pole_at_the_end_of_an_interval_is_never_reached():
+    def arcsine(x):
+        return -jnp.log1p(-(x**2)) / 2
+
+    target = as_target(arcsine, 0.0, constraints.interval(-1, 1))
+    assert target(jnp.array(-30.0)) == -np.inf
+    assert np.isfinite(target(jnp.array(-10.0)))

@@ -10,6 +10,7 @@ from numpyro.infer import Predictive, log_likelihood
 from scipy import stats
 
 import jaxsample as js
+from jaxsample.targets._resolve import as_target
 from tests.helpers import KEY, assert_mean
 
 Y = np.array([0.3, 1.9, 1.1])
@@ -82,7 +83,7 @@ def test_new_data_share_the_programs():
 
 def test_init_may_give_some_sites():
     target = js.from_numpyro(zoo, Y, COUNTS)
-    moved = js.targets._resolve.as_target(target, {"upper": 10.0, "below": 9.0}, None)
+    moved = as_target(target, {"upper": 10.0, "below": 9.0}, None)
     values = moved.constrain(moved.centre)
     assert (values["upper"], values["below"]) == pytest.approx((10, 9))
 
@@ -101,12 +102,25 @@ def test_without_funsor_the_site_and_fix_are_named(monkeypatch):
         js.from_numpyro(mixture, Y)
 
 
-def test_nan_in_the_data_names_its_site():
-    def model(y):
-        numpyro.sample("height", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
+@pytest.mark.filterwarnings("ignore:Out-of-support")
+@pytest.mark.parametrize("data", [([1, np.nan], [1, 2]), ([1, 2], [1, np.nan])], ids=["x", "y"])
+def test_nan_in_the_data_names_its_site(data):
+    def model(x, y):
+        numpyro.sample("height", dist.Normal(numpyro.sample("slope", dist.Normal()) * x), obs=y)
 
     with pytest.raises(js.SamplingError, match="site 'height'"):
-        js.mcmc.sample(KEY, js.from_numpyro(model, np.array([1, np.nan])))
+        js.mcmc.sample(KEY, js.from_numpyro(model, *np.array(data)))
+
+
+def test_the_likelihood_keeps_the_globals_that_the_target_was_made_with():
+    data = {"y": 1.0}
+
+    def model():
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=data["y"])
+
+    target = js.from_numpyro(model)
+    data["y"] = 5.0
+    assert target.source.log_likelihood(target.centre)["y"] == pytest.approx(stats.norm.logpdf(1))
 
 
 def subsampled():
@@ -130,7 +144,12 @@ def test_unsupported_models(model, message):
 
 @pytest.mark.parametrize(
     ("init", "message"),
-    [({"nu": 1.0}, "'nu'"), ({"mu": 1.0}, r"shape \(3,\)"), ({"upper": -1.0}, "inside its")],
+    [
+        ({"nu": 1.0}, "'nu'"),
+        ({"centre": Y}, "sites that are sampled"),
+        ({"mu": 1.0}, r"shape \(3,\)"),
+        ({"upper": -1.0}, "inside its"),
+    ],
 )
 def test_bad_init(init, message):
     with pytest.raises(ValueError, match=message):
