@@ -13,11 +13,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # XLA stops at 256-bit vectors unless asked; where the processor has 512, noise is 1.4x faster.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 # The older emitters, where they exist, compile in two thirds of the time but make slower loops.
 _QUICK_CPU_OPTIONS = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
+
+# YNNPACK sums over the rows of a very wide array far more slowly than XLA's own loops do.
+_WIDE_BATCH = 4096
+_WIDE_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()
@@ -33,21 +37,27 @@ def on_cpu() -> bool:
 
 
 def tuned_jit(
-    runs_briefly: bool = False, **jit_options: Any
+    runs_briefly: bool = False, batch_size: Callable[..., int] | None = None, **jit_options: Any
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`jax.jit` with this platform's compiler options, which only an outermost call may set.
 
-    For a program that `runs_briefly`, the time to compile matters more than the time to run.
+    Args:
+        runs_briefly: the time to compile matters more than the time to run.
+        batch_size: from the arguments, how many chains or particles lie along the last axis.
     """
     options = _CPU_OPTIONS | (_QUICK_CPU_OPTIONS if runs_briefly else {})
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         plain = jax.jit(function, **jit_options)
-        for_cpu = jax.jit(function, compiler_options=options, **jit_options)
+        narrow = jax.jit(function, compiler_options=options, **jit_options)
+        wide = jax.jit(function, compiler_options=options | _WIDE_CPU_OPTIONS, **jit_options)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            return (for_cpu if is_bare() and on_cpu() else plain)(*args, **kwargs)
+            if not (is_bare() and on_cpu()):
+                return plain(*args, **kwargs)
+            is_wide = batch_size is not None and batch_size(*args, **kwargs) > _WIDE_BATCH
+            return (wide if is_wide else narrow)(*args, **kwargs)
 
         return call
 

@@ -72,7 +72,11 @@ def start(
     return chains, (warmup_key, draw_key), checks
 
 
-@tuned_jit()
+def _num_chains(key: Array, kernel: Kernel, target: TracedFunction, chains: Chains, *_: Any) -> int:
+    return chains.acceptance.size
+
+
+@tuned_jit(batch_size=_num_chains)
 def warm_up(
     key: Array,
     kernel: Kernel,
@@ -117,7 +121,7 @@ def empty_store(kernel: Kernel, target: TracedFunction, chains: Chains, num_draw
     return jax.tree.map(lambda leaf: jnp.zeros((num_draws, *leaf.shape), leaf.dtype), shapes)
 
 
-@tuned_jit(donate_argnames="store")
+@tuned_jit(batch_size=_num_chains, donate_argnames="store")
 def draw(
     key: Array,
     kernel: Kernel,

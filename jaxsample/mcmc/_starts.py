@@ -93,4 +93,9 @@ def _groups(num_chains: int) -> np.ndarray:
 
 
 def _take(state: Any, chains: Int[Array, " chain"]) -> Any:
-    return jax.tree.map(lambda leaf: leaf[..., chains], state)
+    def take(leaf: Array) -> Array:
+        # A gather along the last axis would make XLA keep the state transposed all through warm-up.
+        rows = jnp.arange(0, leaf.size, chains.size)[:, None]
+        return leaf.ravel().at[rows + chains].get(mode="promise_in_bounds").reshape(leaf.shape)
+
+    return jax.tree.map(take, state)
