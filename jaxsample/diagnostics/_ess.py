@@ -16,6 +16,8 @@ from jaxsample.diagnostics._quantities import (
 from jaxsample.diagnostics._ranks import normal_scores, quantile, sort
 
 TAIL_PROBABILITY = 0.05
+# Shorter chains have too few lags for Geyer's estimator.
+FEWEST_DRAWS = 12
 
 
 def autocorrelation(draws: PyTree) -> PyTree:

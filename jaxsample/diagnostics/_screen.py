@@ -13,15 +13,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsample._core.struct import Struct
-from jaxsample.diagnostics._ess import TAIL_PROBABILITY, effective_size
+from jaxsample.diagnostics._ess import FEWEST_DRAWS, TAIL_PROBABILITY, effective_size
 from jaxsample.diagnostics._outliers import beyond_fences
 from jaxsample.diagnostics._quantities import Chains, map_stacked
 from jaxsample.diagnostics._ranks import binned_scores, pilot_quartiles
 from jaxsample.diagnostics._rhat import membership_of, superchain_variances
 
 SCREENED_DRAWS = 2**14
-# Shorter chains have too few lags for Geyer's estimator.
-_FEWEST_DRAWS = 12
 _MOST_ESS_CHAINS = 512
 _TAIL_SCORE = NormalDist().inv_cdf(TAIL_PROBABILITY)
 
@@ -106,7 +104,7 @@ def _screen_quantity(history: Chains, superchains: np.ndarray | None) -> Screen:
 
 
 def _ess(halves: Chains) -> Array:
-    if 2 * halves.shape[1] >= _FEWEST_DRAWS:
+    if 2 * halves.shape[1] >= FEWEST_DRAWS:
         return effective_size(halves)
     # Many chains show the error of their mean directly, however short they are.
     means = halves.mean(1).reshape(2, -1).mean(0)

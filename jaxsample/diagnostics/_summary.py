@@ -1,5 +1,6 @@
 """The table of estimates and diagnostics."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
@@ -7,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.table import format_table
-from jaxsample.diagnostics._ess import effective_size, mean_error, tail_ess
+from jaxsample.diagnostics._ess import FEWEST_DRAWS, effective_size, mean_error, tail_ess
 from jaxsample.diagnostics._quantities import (
     Chains,
     as_draws,
@@ -37,6 +38,10 @@ _LAYOUT = {
     "rhat": ("R-hat", ".3f"),
     "nested_rhat": ("nested R-hat", ".3f"),
 }
+_SHORT_CHAINS = (
+    f"\nWith under {FEWEST_DRAWS} draws per chain, MCSE and ESS here are unreliable, and with "
+    "under 4 they are undefined. A result's verdict compares the chains' means instead."
+)
 
 
 class Summary(Struct):
@@ -47,6 +52,7 @@ class Summary(Struct):
     """
 
     names: tuple[str, ...] = static()
+    num_draws: int = static()
     mean: Array
     sd: Array
     lower: Array
@@ -75,6 +81,8 @@ class Summary(Struct):
         for field, values in self.to_dict().items():
             heading, spec = _LAYOUT[field]
             columns[heading] = [format(value, spec).rstrip(".") for value in values]
+        if self.num_draws < FEWEST_DRAWS:
+            return format_table(columns) + _SHORT_CHAINS
         return format_table(columns)
 
 
@@ -85,7 +93,8 @@ def summary(draws: PyTree, superchains: ArrayLike | None = None) -> Summary:
     """
     draws = as_draws(draws, minimum=1)
     membership = None if superchains is None else split_membership(superchains, draws)
-    return Summary(tuple(names_of(leaves_of(draws))), **_columns(draws, membership))
+    num_draws = jax.tree.leaves(draws)[0].shape[1]
+    return Summary(tuple(names_of(leaves_of(draws))), num_draws, **_columns(draws, membership))
 
 
 @tuned_jit(runs_briefly=True)

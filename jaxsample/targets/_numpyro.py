@@ -79,7 +79,8 @@ class Model(Source):
         if self.pointwise is None:
             raise ValueError(
                 "Pointwise log likelihoods are not available, because the discrete sites "
-                f"{self.sites.discrete} were summed out. Write the mixture as a MixtureSameFamily."
+                f"{self.sites.discrete} were summed out. Pass a function of one draw as "
+                "log_likelihood, or write a mixture as a MixtureSameFamily."
             )
         return self.pointwise({name: draw[name] for name in self.sites.latent})
 

@@ -19,6 +19,13 @@ def test_summary_names_constants_and_nan():
     assert str(table).splitlines()[0].split()[:5] == ["mean", "sd", "2.5%", "97.5%", "MCSE"]
 
 
+def test_summary_says_when_chains_are_too_short_for_it():
+    table = js.diagnostics.summary(autoregressive(0, (64, 3), 0))
+    assert np.isfinite(table.mean)
+    assert np.isnan(table.ess_bulk)
+    assert "With under 12 draws" in str(table)
+
+
 def test_outlying_chains_are_those_stuck_far_out_and_not_a_heavy_tail():
     stuck = autoregressive(0, (1024, 50), 0.5)
     heavy = np.exp(2 * stuck)

@@ -57,5 +57,6 @@ def test_a_pole_at_the_end_of_an_interval_is_never_reached():
         return -jnp.log1p(-(x**2)) / 2
 
     target = as_target(arcsine, 0.0, constraints.interval(-1, 1))
-    assert target(jnp.array(-30.0)) == -np.inf
-    assert np.isfinite(target(jnp.array(-10.0)))
+    on_the_end, inside = js.mcmc.log_densities(target, jnp.array([-30.0, -10.0]))
+    assert on_the_end == -np.inf
+    assert np.isfinite(inside)
