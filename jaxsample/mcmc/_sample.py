@@ -49,7 +49,8 @@ def sample(
         num_warmup: steps for tuning, which are not kept. The default depends on the kernel.
         num_draws: per chain, after thinning. Unless it is given, the run is doubled, at most six
             times, until the bulk ESS is 10,000. Under `jit` or `vmap` it is fixed, at
-            twice the kernel's `default_warmup` or 65,536 draws in all, whichever is more.
+            the largest of 65,536 / num_chains, 128, and 2 / thin times the kernel's
+            `default_warmup`.
         thin: keep one step in this many; the others are never stored.
         constraints: NumPyro constraints, as a pytree that matches `init` or a part of it.
         starts: exact starts in place of `init`, with one row per chain in every leaf.
