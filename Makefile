@@ -10,7 +10,7 @@ demo: $(VENV)/.has-examples
 test: $(VENV)/.has-test
 	$(RUN) -m pytest -n 2 --dist loadfile
 
-test-slow: $(VENV)/.has-test
+test-slow: $(VENV)/.has-test $(VENV)/.has-transformers
 	$(RUN) -m pytest -n 2 -m slow
 
 lint: $(VENV)/.has-lint

@@ -5,7 +5,7 @@ import platform
 
 import jax
 
-from benchmarks import chains, efficiency, noise
+from benchmarks import chains, decoding, efficiency, noise
 from benchmarks.harness import is_installed
 
 SUITES = {
@@ -15,6 +15,8 @@ SUITES = {
     "posteriors": efficiency.ess_per_second,
     "diagnostics": efficiency.diagnostics_cost,
     "cold_start": efficiency.cold_start,
+    "decoding": decoding.run,
+    "decoding_sizes": decoding.sizes,
 }
 
 
@@ -24,7 +26,7 @@ def main() -> None:
     suites = parser.parse_args().suites or list(SUITES)
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(unknown)}")
-    packages = filter(is_installed, ("jax", "numpy", "numpyro", "blackjax"))
+    packages = filter(is_installed, ("jax", "numpy", "numpyro", "blackjax", "transformers"))
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"Python {platform.python_version()}, {versions}")
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores")

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+Check = Callable[[Any], None]
+
 
 class Timing(NamedTuple):
     """The median run, and how much longer the first one took."""
@@ -30,15 +32,26 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
 
 
 def race(
-    contenders: dict[str, Callable[[int], Any]], check: Callable[[Any], None], rounds: int = 7
+    contenders: dict[str, Callable[[int], Any]],
+    check: Check | dict[str, Check],
+    rounds: int = 7,
+    burst_seconds: float = 0.0,
 ) -> dict[str, Timing]:
-    """Time functions of a seed in turn, round after round, and check every output."""
+    """Time functions of a seed in turn, round after round, and check every output.
+
+    In each round, a function is called with new seeds until `burst_seconds` have passed. A very
+    short job would otherwise be timed in the cold caches that the one before it left.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for seed in range(rounds + 1):
+    for _ in range(rounds + 1):
         for name, function in contenders.items():
-            output, elapsed = timed(function, seed)
-            check(output)
-            seconds[name].append(elapsed)
+            outputs, began = [], time.perf_counter()
+            while not outputs or time.perf_counter() - began < burst_seconds:
+                output, elapsed = timed(function, len(seconds[name]))
+                outputs.append(output)
+                seconds[name].append(elapsed)
+            for output in outputs:
+                (check[name] if isinstance(check, dict) else check)(output)
     medians = {name: float(np.median(times[1:])) for name, times in seconds.items()}
     return {name: Timing(m, max(seconds[name][0] - m, 0)) for name, m in medians.items()}
 

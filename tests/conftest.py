@@ -8,6 +8,7 @@ from tests import typechecker
 # Shapes in annotations are checked where no user's input arrives: the public functions have to
 # answer bad input with their own messages.
 CHECKED = {
+    "decoding": ["_blocks", "_race", "_rejection", "_search", "_shortlist"],
     "diagnostics": ["_ranks", "_screen"],
     "mcmc": ["_flat", "_history", "_hmc_tuning", "_metric", "_step_size", "_trajectory"],
     "random": ["_threefry", "_transforms"],

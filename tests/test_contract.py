@@ -37,6 +37,30 @@ def chains(kernel):
     return Sampler(run)
 
 
+def tokens(draw):
+    """`draw(key, logits)` on 200 tokens, with the three that are possible around 100 + shift."""
+
+    def run(key, shift):
+        logits = jnp.where(abs(jnp.arange(200) - 100 - shift) < 1.5, shift, -jnp.inf)
+        return draw(key, jnp.broadcast_to(logits, (*SHAPE, 200))).astype(logits.dtype)
+
+    return Sampler(run, 100.0)
+
+
+def verified(key, logits):
+    target = jnp.stack([logits, logits], -2)
+    return js.decoding.verify(key, np.full((*SHAPE, 1), 100), None, target).tokens[..., 0]
+
+
+def generated(key, logits):
+    captured.logits = logits[0, 0]
+    return js.decoding.generate(key, repeating, None, np.zeros((SHAPE[0], 1), int), SHAPE[1]).tokens
+
+
+def repeating(cache, token):
+    return captured.logits, cache
+
+
 def shifted_normal(x):
     # The same function object on every call, reading a global that changes.
     return -0.5 * (x - captured.shift) ** 2
@@ -49,6 +73,9 @@ SAMPLERS = {
     "gumbel": noise(js.random.gumbel, np.euler_gamma),
     "integers": noise(lambda key, shape: js.random.integers(key, 0, 7, shape), 3.0),
     "bernoulli": noise(lambda key, shape: js.random.bernoulli(key, 0.2, shape), 0.2),
+    "decoding.sample": tokens(lambda key, x: js.decoding.sample(key, x, top_p=0.9).tokens),
+    "decoding.verify": tokens(verified),
+    "decoding.generate": tokens(generated),
     "HMC": chains(js.mcmc.HMC),
     "RandomWalk": chains(js.mcmc.RandomWalk),
     "MetropolisHastings": chains(

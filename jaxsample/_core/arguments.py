@@ -15,14 +15,20 @@ def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def as_key(key: Any) -> Array:
-    """One typed PRNG key, from a typed or a legacy key."""
+def as_keys(key: Any) -> Array:
+    """Typed PRNG keys of any shape, from typed or legacy keys."""
     if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim:
         key = jax.random.wrap_key_data(jnp.asarray(key))
     if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
         raise TypeError(
             f"key must be a JAX PRNG key, such as jax.random.key(0); got {type(key).__name__}."
         )
+    return key
+
+
+def as_key(key: Any) -> Array:
+    """One typed PRNG key, from a typed or a legacy key."""
+    key = as_keys(key)
     if key.shape:
         raise ValueError(
             f"key must be a single key; got keys of shape {key.shape}. Map over them with jax.vmap."

@@ -74,6 +74,11 @@ def noise_block_size() -> int:
     return 2**17 if on_cpu() else 2**23
 
 
+def tile_rows(width: int, values_in_cache: int) -> int:
+    """How many rows to take through a job together. An accelerator wants all that it can hold."""
+    return max(1, (values_in_cache if on_cpu() else 2**28) // width)
+
+
 def free_memory() -> int:
     """Bytes that the default device can still allocate."""
     stats = jax.local_devices()[0].memory_stats()

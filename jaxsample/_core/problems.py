@@ -5,8 +5,8 @@ with no host callback, and becomes text only when someone reads it.
 """
 
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -62,13 +62,17 @@ def any_occurred(problems: Iterable[Problem]) -> Any:
     return jnp.any(jnp.stack(flags), axis=0)
 
 
-def describe(problems: Iterable[Problem]) -> list[str]:
-    problems = list(problems)
-    if not is_concrete(problems):
+def _require_readable(flags: PyTree) -> None:
+    if not is_concrete(flags):
         raise TypeError(
             "Messages cannot be read under jit or vmap. Use .ok there, or return the result "
             "and read .problems outside."
         )
+
+
+def describe(problems: Iterable[Problem]) -> list[str]:
+    problems = list(problems)
+    _require_readable(problems)
     hit = [problem for problem in problems if np.asarray(problem.occurred).any()]
     # What follows from an invalid result is noise, so the cause comes first.
     hit.sort(key=lambda problem: not problem.invalidates)
@@ -113,6 +117,42 @@ class Checked(Struct):
         """Raise `SamplingError` unless `ok`."""
         if messages := self.problems:
             raise SamplingError("\n".join(messages))
+
+
+class RowChecked(Struct):
+    """Base class of inner-loop results, whose rows fail one by one without raising.
+
+    `fault` is 0 for a good row, and otherwise a key of `MESSAGES`. Only `problems` and `check`
+    wait for the device.
+    """
+
+    MESSAGES: ClassVar[Mapping[int, str]]
+    ok: Array
+    fault: Array
+
+    @property
+    def problems(self) -> list[str]:
+        """For each kind of fault, the rows that it hit and what to do; empty when all are `ok`."""
+        _require_readable(self.fault)
+        faults = np.asarray(self.fault)
+        return [
+            _name_rows(faults == fault) + self.MESSAGES[fault]
+            for fault in np.unique(faults[faults != 0]).tolist()
+        ]
+
+    def check(self) -> None:
+        """Raise `SamplingError` unless every row is `ok`."""
+        if messages := self.problems:
+            raise SamplingError("\n".join(messages))
+
+
+def _name_rows(hit: np.ndarray) -> str:
+    if not hit.ndim:
+        return ""
+    rows = np.argwhere(hit)
+    shown = ", ".join(str(row[0] if hit.ndim == 1 else row) for row in rows[:5].tolist())
+    others = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
+    return f"Row{'s' * (len(rows) > 1)} {shown}{others}: "
 
 
 def announce(result: Checked, *notes: str) -> None:

@@ -1,20 +1,12 @@
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from examples.regression_table import TableError, read_table
+from tests.examples.running import run
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 CLEAN = "new_ad,age,device,clicked\n0,31.5,phone,0\n1,44,desk,1\n1,27,phone,0\n"
-
-
-def run(script, *arguments):
-    command = [sys.executable, EXAMPLES / script, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def read(tmp_path, text):

@@ -1,0 +1,108 @@
+"""A row of logits seen through the maxima of its blocks, which say where the best tokens lie."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxsample._core.arguments import working_dtype
+from jaxsample._core.struct import Struct
+from jaxsample.decoding._faults import Fault, fault_if, first_fault
+
+GROUPS = 128
+WORD = 32
+
+
+class Layout(NamedTuple):
+    """Blocks of `size` tokens, stacked in the shape `shelves`: (words, bits in a word, groups)."""
+
+    size: int
+    shelves: tuple[int, int, int]
+
+    @property
+    def num_blocks(self) -> int:
+        return math.prod(self.shelves)
+
+
+def layout(width: int) -> Layout:
+    """Each group gets a block, and the bits of one word can flag the tokens of a block."""
+    if width <= GROUPS:
+        return Layout(1, (1, 1, width))
+    size = WORD if width > 2**16 else min(16, 2 ** ((width // GROUPS).bit_length() - 1))
+    depth = math.ceil(width / (size * GROUPS))
+    words = math.ceil(depth / WORD)
+    return Layout(size, (words, math.ceil(depth / words), GROUPS))
+
+
+def block_sums(values: Float[Array, " width"]) -> Float[Array, " blocks"]:
+    return _reduce_blocks(values, 0.0, lax.add)
+
+
+def _reduce_blocks(values: Array, identity: float, operation: Callable) -> Array:
+    # A window pads the row without copying it.
+    size, _ = blocks = layout(len(values))
+    padding = [(0, blocks.num_blocks * size - len(values))]
+    return lax.reduce_window(values, identity, operation, (size,), (size,), padding)
+
+
+class Blocks(Struct):
+    """One row. `logits` keep their dtype; everything that is read from them is upcast."""
+
+    logits: Array
+    maxima: Array
+    best: Array
+
+    @classmethod
+    def of(cls, logits: Float[Array, " width"]) -> Self:
+        maxima = _reduce_blocks(logits, -np.inf, lax.max).astype(working_dtype(logits.dtype))
+        return cls(logits, maxima, maxima.max())
+
+    def read_all(self) -> tuple[Float[Array, " width"], Int[Array, " width"]]:
+        return self.logits.astype(self.best.dtype), lax.iota(np.int32, len(self.logits))
+
+    @property
+    def fault(self) -> Array:
+        # A CPU's fast maximum drops NaNs. A sum of squares is as fast, and is NaN only with one.
+        has_nan = jnp.isnan(jnp.sum(self.logits * self.logits))
+        return first_fault(
+            fault_if(has_nan, Fault.NAN), fault_if(self.best == -np.inf, Fault.NO_TOKEN)
+        )
+
+    def read(self, blocks: Int[Array, " n"]) -> tuple[Float[Array, "n size"], Int[Array, "n size"]]:
+        """The logits and ids of some blocks' tokens, with -inf past the end of the row."""
+        width = len(self.logits)
+        size = layout(width).size
+        first = blocks * size
+        starts = jnp.minimum(first, width - size)
+        logits = jax.vmap(
+            lambda start: lax.dynamic_slice(
+                self.logits, (start,), (size,), allow_negative_indices=False
+            )
+        )(starts)
+        tokens = starts[:, None] + np.arange(size, dtype=np.int32)
+        logits = logits.astype(self.maxima.dtype)
+        return jnp.where(tokens >= first[:, None], logits, -np.inf), tokens
+
+    def best_token(self) -> tuple[Int[Array, ""], Bool[Array, ""]]:
+        """The first token with the best logit, and whether it is the only one."""
+        holds_best = self.maxima == self.best
+        (logits,), (tokens,) = self.read(lax.argmax(holds_best, 0, np.int32)[None])
+        is_best = logits == self.best
+        return tokens[jnp.argmax(is_best)], holds_best.sum() + is_best.sum() == 2
+
+    def top(self, n: int) -> Int[Array, " n"]:
+        """The ids of the n best tokens, in order. They lie in the n best blocks."""
+        logits, tokens = self.read(jnp.sort(_top_places(self.maxima, min(n, len(self.maxima)))))
+        places = _top_places(logits.ravel(), n)
+        # Filling repeats tokens of the last block, so it must not pass for one of them.
+        return jnp.where(logits.ravel()[places] > -np.inf, tokens.ravel()[places], -1)
+
+
+def _top_places(values: Array, k: int) -> Array:
+    # `top_k` would rank 0.0 above -0.0.
+    return lax.top_k(jnp.where(values == 0, 0, values), k)[1]

@@ -1,0 +1,14 @@
+"""Drawing by a race of exponential clocks.
+
+A cumulative sum in float32 would round away tokens far lighter than the ones before them. A race
+compares weights and never adds them to a larger one, so each keeps its own relative precision.
+"""
+
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+
+def race(weights: Float[Array, " n"], clocks: Float[Array, " n"]) -> Int[Array, ""]:
+    """An index in proportion to `weights`, from standard exponential `clocks`."""
+    return lax.argmax(weights / clocks, 0, np.int32)

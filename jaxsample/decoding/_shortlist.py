@@ -1,0 +1,128 @@
+"""Filtering among a row's few best tokens, found with no sort and no data-dependent loop.
+
+The blocks are dealt into groups. The k-th largest of the groups' maxima is a floor with at least
+k tokens at or above it, and seldom many more. Those tokens are gathered and ranked pair by pair.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
+
+from jaxsample import random
+from jaxsample._core.platform import matmul
+from jaxsample._core.struct import Struct
+from jaxsample.decoding._blocks import GROUPS, WORD, Blocks, layout
+from jaxsample.decoding._filters import Cutoff, Filters
+from jaxsample.decoding._race import race
+
+LARGEST_K = 64
+# Rows up to this width are ranked whole, whatever their settings.
+NARROW = GROUPS
+
+# Room for what reaches the floor at the largest k, on real logits. Any more go to the long path.
+_MOST_BLOCKS = 96
+_MOST_TOKENS = 160
+_BITS = np.uint32(1) << np.arange(WORD, dtype=np.uint32)
+
+
+class Shortlist(Struct):
+    """A row's best tokens in order. If it `fits`, it begins with the whole of the top k."""
+
+    logits: Array
+    tokens: Array
+    fits: Array
+
+    def kept(self, filters: Filters) -> tuple[Float[Array, " n"], Cutoff]:
+        """The weights that the filters leave, and the last token that top-k and top-p keep."""
+        ranks = np.arange(len(self.logits))
+        log_weights = filters.log_weights(self.logits, self.logits[0])
+        in_top_k = (self.logits > -np.inf) & ((ranks < filters.top_k) | (filters.top_k == 0))
+        weights = jnp.where(in_top_k, jnp.exp(log_weights), 0)
+        above = _sum_over_pairs(lambda a, b: jnp.where(a[0] < b[0], a[1], 0), (ranks, weights))
+        in_nucleus = in_top_k & (above < filters.nucleus_mass(weights.sum())) | (ranks == 0)
+        last = in_nucleus.sum() - 1
+        weights = jnp.where(in_nucleus & (log_weights >= filters.log_min_p), weights, 0)
+        return weights, Cutoff(self.logits[last], self.tokens[last])
+
+    def draw(self, key: Array, weights: Float[Array, " n"]) -> Int[Array, ""]:
+        return self.tokens[race(weights, random.exponential(key, weights.shape, weights.dtype))]
+
+
+def shortlist(row: Blocks, top_k: Int[Array, ""]) -> Shortlist:
+    width = len(row.logits)
+    if width <= NARROW:
+        return Shortlist(*_ranked(*row.read_all(), width), jnp.array(True))
+
+    # Dealt in turn, since a vocabulary's likeliest tokens tend to be neighbours.
+    maxima = row.maxima.reshape(layout(width).shelves)
+    group_maxima = maxima.max((0, 1))
+    at_least = _sum_over_pairs(lambda a, b: (a >= b).astype(np.int32), group_maxima)
+    floor = jnp.max(group_maxima, where=at_least >= top_k, initial=np.finfo(maxima.dtype).min)
+
+    depth = maxima.shape[1]
+    words = jnp.where(maxima >= floor, _BITS[:depth, None], 0).sum(1, dtype=np.uint32)
+    word, bit, is_block, blocks_fit = _set_bits(words.ravel(), _MOST_BLOCKS)
+    logits, tokens = row.read((word // GROUPS * depth + bit) * GROUPS + word % GROUPS)
+
+    flags = (logits >= floor) & is_block[:, None]
+    words = jnp.where(flags, _BITS[: flags.shape[1]], 0).sum(1, dtype=np.uint32)
+    word, bit, is_token, tokens_fit = _set_bits(words, _MOST_TOKENS)
+    tokens = _take(tokens[:, 0], word) + bit
+    logits = jnp.where(is_token, _take(row.logits, tokens).astype(logits.dtype), -np.inf)
+    return Shortlist(*_ranked(logits, tokens, LARGEST_K), blocks_fit & tokens_fit)
+
+
+def _ranked(logits: Array, tokens: Array, length: int) -> tuple[Array, Array]:
+    """The best `length` tokens in order. A sort would cost more than counting their betters."""
+
+    def outranks(a: PyTree, b: PyTree) -> Array:
+        return Cutoff(b[0], b[1] - 1).keeps(*a).astype(np.int32)
+
+    ranks = _sum_over_pairs(outranks, (logits, tokens))
+    return (
+        jnp.full(length, -np.inf, logits.dtype).at[ranks].set(logits, mode="drop"),
+        jnp.zeros(length, np.int32).at[ranks].set(tokens, mode="drop"),
+    )
+
+
+def _set_bits(
+    words: UInt32[Array, " words"], room: int
+) -> tuple[Int[Array, " room"], Int[Array, " room"], Bool[Array, " room"], Bool[Array, ""]]:
+    """The word and position of each set bit, which slots hold one, and whether all had room."""
+    counts = lax.population_count(words).astype(np.int32)
+    ends = _running_sum(counts)
+    slots = jnp.arange(room, dtype=np.int32)
+    word = _running_sum(jnp.zeros(room, np.int32).at[ends].add(1, mode="drop"))
+    is_used = slots < ends[-1]
+    word = jnp.where(is_used, word, 0)
+    bits, skipped = _take(words, word), (slots - _take(ends - counts, word)).astype(np.uint32)
+    position = jnp.zeros(room, np.uint32)
+    for step in (16, 8, 4, 2, 1):
+        below = lax.population_count(bits << (WORD - step - position))
+        position = jnp.where(below <= skipped, position + step, position)
+    return word, jnp.where(is_used, position.astype(np.int32), 0), is_used, ends[-1] <= room
+
+
+def _running_sum(counts: Int[Array, " n"]) -> Int[Array, " n"]:
+    if len(counts) > 512:
+        return jnp.cumsum(counts, dtype=np.int32)
+    # On a CPU, a product with a triangle of ones is many times faster.
+    triangle = jnp.asarray(np.triu(np.ones((len(counts),) * 2, np.float32)))
+    return matmul(counts.astype(np.float32), triangle).astype(np.int32)
+
+
+def _sum_over_pairs(term: Callable[[PyTree, PyTree], Array], items: PyTree) -> Array:
+    """For each item b, the sum of `term(a, b)` over all items a."""
+    length = len(jax.tree.leaves(items)[0])
+    # XLA stores the terms of a sum that is longer than 32, so it is taken in two stages.
+    stage = int(np.gcd(length, 32)) if length > 32 else length
+    terms = term(jax.tree.map(lambda leaf: leaf.reshape(-1, stage, 1), items), items)
+    return terms.sum(1, dtype=terms.dtype).sum(0, dtype=terms.dtype)
+
+
+def _take(values: Array, places: Array) -> Array:
+    return values.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
