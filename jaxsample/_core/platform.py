@@ -79,6 +79,15 @@ def tile_rows(width: int, values_in_cache: int) -> int:
     return max(1, (values_in_cache if on_cpu() else 2**28) // width)
 
 
+def short_loop(num_turns: int, body: Callable[[Array, R], R], start: R) -> R:
+    """A few turns of `body(turn, value)`, unrolled on an accelerator to save launches.
+
+    On a CPU it stays a loop. XLA would otherwise fuse the turns into whatever reads their result,
+    and no longer vectorise them.
+    """
+    return jax.lax.fori_loop(0, num_turns, body, start, unroll=not on_cpu())
+
+
 def free_memory() -> int:
     """Bytes that the default device can still allocate."""
     stats = jax.local_devices()[0].memory_stats()

@@ -73,23 +73,32 @@ def as_row_keys(key: Any, batch: Shape) -> Array:
 
 def as_setting(name: str, value: Any, rule: Rule, batch: Shape, dtype: np.dtype) -> Any:
     """One value or one per row. Host values all come out alike, and so share one program."""
-    array = as_array(name, value)
-    is_real = not rule.is_integer and (array.dtype.kind == "f" or array.dtype == jnp.bfloat16)
-    if array.dtype.kind not in "iu" and not is_real:
-        kind = "an integer" if rule.is_integer else "a number"
-        found = f"an array of {array.dtype}" if array.ndim else repr(value)
-        raise TypeError(f"{name} must be {kind}, or one for each row; got {found}.")
-    require_rows(name, array.shape, batch)
-    if isinstance(array, jax.Array):
-        return array
-    given = array.astype(float)
+    if type(value) is int or (type(value) is float and not rule.is_integer):
+        # Plain numbers skip NumPy's checks, which would add a tenth to a call on one row.
+        given: Any = value
+    else:
+        given = _as_numbers(name, value, rule.is_integer)
+        require_rows(name, given.shape, batch)
+        if isinstance(given, jax.Array):
+            return given
+        given = given.astype(float)
     # What would overflow the working dtype is as bad as an infinity.
     holds = rule.holds(given) & (abs(given) <= float(np.finfo(dtype).max))
-    if not holds.all():
-        raise ValueError(f"{name} must be {rule.wording}; got {array[~holds].flat[0]}.")
+    if holds is not True and not np.all(holds):
+        bad = np.asarray(value)[np.logical_not(holds)].flat[0]
+        raise ValueError(f"{name} must be {rule.wording}; got {bad}.")
     if rule.is_integer:
-        return np.full(batch, np.minimum(given, MOST_TOKENS), np.int32)
+        return np.full(batch, np.minimum(given, float(MOST_TOKENS)), np.int32)
     return np.full(batch, given, dtype)
+
+
+def _as_numbers(name: str, value: Any, is_integer: bool) -> Any:
+    array = as_array(name, value)
+    if array.dtype.kind in "iu" or (not is_integer and jnp.issubdtype(array.dtype, jnp.floating)):
+        return array
+    kind = "an integer" if is_integer else "a number"
+    found = f"an array of {array.dtype}" if array.ndim else repr(value)
+    raise TypeError(f"{name} must be {kind}, or one for each row; got {found}.")
 
 
 def as_token_ids(name: str, ids: Any, width: int) -> Any:

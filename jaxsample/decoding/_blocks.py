@@ -44,10 +44,14 @@ def block_sums(values: Float[Array, " width"]) -> Float[Array, " blocks"]:
 
 
 def _reduce_blocks(values: Array, identity: float, operation: Callable) -> Array:
-    # A window pads the row without copying it.
+    # A window reads the row in place, but only if it has no padding to add.
     size, _ = blocks = layout(len(values))
-    padding = [(0, blocks.num_blocks * size - len(values))]
-    return lax.reduce_window(values, identity, operation, (size,), (size,), padding)
+    whole = lax.reduce_window(values, identity, operation, (size,), (size,), "VALID")
+    rest = lax.reduce(
+        values[len(whole) * size :], np.array(identity, values.dtype), operation, (0,)
+    )
+    empty = jnp.full(blocks.num_blocks - len(whole), identity, values.dtype)
+    return jnp.concatenate([whole, jnp.where(np.arange(len(empty)) == 0, rest, empty)])
 
 
 class Blocks(Struct):
@@ -90,10 +94,12 @@ class Blocks(Struct):
 
     def best_token(self) -> tuple[Int[Array, ""], Bool[Array, ""]]:
         """The first token with the best logit, and whether it is the only one."""
-        holds_best = self.maxima == self.best
-        (logits,), (tokens,) = self.read(lax.argmax(holds_best, 0, np.int32)[None])
+        # Counting down from the end, a maximum finds the first; it is faster than an argmax.
+        countdown = len(self.maxima) - lax.iota(np.float32, len(self.maxima))
+        marks = jnp.where(self.maxima == self.best, countdown, 0)
+        (logits,), (tokens,) = self.read(len(marks) - marks.max().astype(np.int32)[None])
         is_best = logits == self.best
-        return tokens[jnp.argmax(is_best)], holds_best.sum() + is_best.sum() == 2
+        return tokens[jnp.argmax(is_best)], (marks.sum() == marks.max()) & (is_best.sum() == 1)
 
     def top(self, n: int) -> Int[Array, " n"]:
         """The ids of the n best tokens, in order. They lie in the n best blocks."""

@@ -11,4 +11,6 @@ from jaxtyping import Array, Float, Int
 
 def race(weights: Float[Array, " n"], clocks: Float[Array, " n"]) -> Int[Array, ""]:
     """An index in proportion to `weights`, from standard exponential `clocks`."""
-    return lax.argmax(weights / clocks, 0, np.int32)
+    speeds = weights / clocks
+    # A second use makes XLA store the speeds. Fused into the argmax, their noise is not vectorised.
+    return lax.argmax(speeds - speeds.max(), 0, np.int32)

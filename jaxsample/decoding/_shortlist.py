@@ -4,6 +4,8 @@ The blocks are dealt into groups. The k-th largest of the groups' maxima is a fl
 k tokens at or above it, and seldom many more. Those tokens are gathered and ranked pair by pair.
 """
 
+import math
+import operator
 from collections.abc import Callable
 
 import jax
@@ -13,7 +15,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxsample import random
-from jaxsample._core.platform import matmul
+from jaxsample._core.loop import read_row
+from jaxsample._core.platform import matmul, short_loop
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._blocks import GROUPS, WORD, Blocks, layout
 from jaxsample.decoding._filters import Cutoff, Filters
@@ -42,7 +45,7 @@ class Shortlist(Struct):
         log_weights = filters.log_weights(self.logits, self.logits[0])
         in_top_k = (self.logits > -np.inf) & ((ranks < filters.top_k) | (filters.top_k == 0))
         weights = jnp.where(in_top_k, jnp.exp(log_weights), 0)
-        above = _sum_over_pairs(lambda a, b: jnp.where(a[0] < b[0], a[1], 0), (ranks, weights))
+        above = _sums_before(weights)
         in_nucleus = in_top_k & (above < filters.nucleus_mass(weights.sum())) | (ranks == 0)
         last = in_nucleus.sum() - 1
         weights = jnp.where(in_nucleus & (log_weights >= filters.log_min_p), weights, 0)
@@ -60,7 +63,7 @@ def shortlist(row: Blocks, top_k: Int[Array, ""]) -> Shortlist:
     # Dealt in turn, since a vocabulary's likeliest tokens tend to be neighbours.
     maxima = row.maxima.reshape(layout(width).shelves)
     group_maxima = maxima.max((0, 1))
-    at_least = _sum_over_pairs(lambda a, b: (a >= b).astype(np.int32), group_maxima)
+    at_least = _count_pairs(operator.ge, group_maxima)
     floor = jnp.max(group_maxima, where=at_least >= top_k, initial=np.finfo(maxima.dtype).min)
 
     depth = maxima.shape[1]
@@ -78,50 +81,56 @@ def shortlist(row: Blocks, top_k: Int[Array, ""]) -> Shortlist:
 
 def _ranked(logits: Array, tokens: Array, length: int) -> tuple[Array, Array]:
     """The best `length` tokens in order. A sort would cost more than counting their betters."""
-
-    def outranks(a: PyTree, b: PyTree) -> Array:
-        return Cutoff(b[0], b[1] - 1).keeps(*a).astype(np.int32)
-
-    ranks = _sum_over_pairs(outranks, (logits, tokens))
+    ranks = _count_pairs(lambda a, b: Cutoff(b[0], b[1] - 1).keeps(*a), (logits, tokens))
     return (
         jnp.full(length, -np.inf, logits.dtype).at[ranks].set(logits, mode="drop"),
         jnp.zeros(length, np.int32).at[ranks].set(tokens, mode="drop"),
     )
 
 
+def _count_pairs(holds: Callable[[PyTree, PyTree], Array], items: PyTree) -> Int[Array, " n"]:
+    """For each item b, the number of items a for which `holds(a, b)`."""
+    length = len(jax.tree.leaves(items)[0])
+    # XLA stores the terms of a sum that is longer than 32.
+    stage = math.gcd(length, 32) if length > 32 else length
+
+    def add_stage(index: Array, counts: Array) -> Array:
+        def read(leaf: Array) -> Array:
+            return read_row(leaf.reshape(-1, stage, 1), index)
+
+        return counts + holds(jax.tree.map(read, items), items).sum(0, np.int32)
+
+    return short_loop(length // stage, add_stage, jnp.zeros(length, np.int32))
+
+
 def _set_bits(
     words: UInt32[Array, " words"], room: int
 ) -> tuple[Int[Array, " room"], Int[Array, " room"], Bool[Array, " room"], Bool[Array, ""]]:
     """The word and position of each set bit, which slots hold one, and whether all had room."""
-    counts = lax.population_count(words).astype(np.int32)
-    ends = _running_sum(counts)
+    counts = lax.population_count(words).astype(np.float32)
+    starts = _sums_before(counts).astype(np.int32)
+    ends = starts + counts.astype(np.int32)
     slots = jnp.arange(room, dtype=np.int32)
-    word = _running_sum(jnp.zeros(room, np.int32).at[ends].add(1, mode="drop"))
     is_used = slots < ends[-1]
-    word = jnp.where(is_used, word, 0)
-    bits, skipped = _take(words, word), (slots - _take(ends - counts, word)).astype(np.uint32)
-    position = jnp.zeros(room, np.uint32)
-    for step in (16, 8, 4, 2, 1):
-        below = lax.population_count(bits << (WORD - step - position))
-        position = jnp.where(below <= skipped, position + step, position)
+    # A slot's word comes after all those that end at the slot or before it.
+    endings = jnp.zeros(room, np.float32).at[ends].add(1, mode="drop")
+    word = jnp.where(is_used, _sums_before(endings) + endings, 0).astype(np.int32)
+    bits, skipped = _take(words, word), (slots - _take(starts, word)).astype(np.uint32)
+
+    def bisect(turn: Array, position: Array) -> Array:
+        further = position + (np.uint32(WORD // 2) >> turn.astype(np.uint32))
+        below = lax.population_count(bits << (WORD - further))
+        return jnp.where(below <= skipped, further, position)
+
+    position = short_loop(WORD.bit_length() - 1, bisect, jnp.zeros(room, np.uint32))
     return word, jnp.where(is_used, position.astype(np.int32), 0), is_used, ends[-1] <= room
 
 
-def _running_sum(counts: Int[Array, " n"]) -> Int[Array, " n"]:
-    if len(counts) > 512:
-        return jnp.cumsum(counts, dtype=np.int32)
+def _sums_before(values: Float[Array, " n"]) -> Float[Array, " n"]:
+    if len(values) > 512:
+        return jnp.cumsum(values) - values
     # On a CPU, a product with a triangle of ones is many times faster.
-    triangle = jnp.asarray(np.triu(np.ones((len(counts),) * 2, np.float32)))
-    return matmul(counts.astype(np.float32), triangle).astype(np.int32)
-
-
-def _sum_over_pairs(term: Callable[[PyTree, PyTree], Array], items: PyTree) -> Array:
-    """For each item b, the sum of `term(a, b)` over all items a."""
-    length = len(jax.tree.leaves(items)[0])
-    # XLA stores the terms of a sum that is longer than 32, so it is taken in two stages.
-    stage = int(np.gcd(length, 32)) if length > 32 else length
-    terms = term(jax.tree.map(lambda leaf: leaf.reshape(-1, stage, 1), items), items)
-    return terms.sum(1, dtype=terms.dtype).sum(0, dtype=terms.dtype)
+    return matmul(values, jnp.asarray(np.triu(np.ones((len(values),) * 2, values.dtype), 1)))
 
 
 def _take(values: Array, places: Array) -> Array:

@@ -38,7 +38,7 @@ def draws(logits, count, **settings):
         # Top-p takes its share of the mass before min-p has removed any.
         (np.log([0.5, 0.2] + [0.05] * 6), {"top_p": 0.6, "min_p": 0.3}, {0, 1}),
         ([-1e7] * 4, {}, {0, 1, 2, 3}),
-        ([1, 2, 2], {"temperature": 1e-37}, {1, 2}),
+        ([1, 2, 2], {"temperature": 1e-37, "top_p": 0.9}, {1, 2}),
         ([1, 2, 3], {"temperature": 3e38, "top_p": 0.6}, {1, 2}),
         ([3e38, -3e38, 3e38], {"top_p": 0.9}, {0, 2}),
         ([1, np.inf, 3], {"top_p": 0.9}, {1}),
