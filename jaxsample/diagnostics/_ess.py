@@ -10,6 +10,7 @@ from jaxsample.diagnostics._quantities import (
     Chains,
     as_draws,
     for_each_quantity,
+    is_constant,
     split_chains,
     standardise,
 )
@@ -68,7 +69,7 @@ def effective_size(chains: Chains) -> Float[Array, ""]:
     # The last even lag steadies the estimate for antithetic chains.
     remainder = jnp.where((index == last) & ((even > 0) | (pairs >= 0)), even, 0)
     time = jnp.maximum(jnp.sum(2 * monotone + remainder) - 1, 1 / math.log10(chains.size))
-    size = jnp.where(chains.max() == chains.min(), chains.size, chains.size / time)
+    size = jnp.where(is_constant(chains), chains.size, chains.size / time)
     return jnp.where(jnp.isnan(total), jnp.nan, size)
 
 

@@ -107,6 +107,11 @@ def split_chains(chains: Shaped[Array, "chain draw"]) -> Shaped[Array, "half_cha
     return jnp.concatenate([chains[:, :half], chains[:, chains.shape[1] - half :]])
 
 
+def is_constant(chains: Chains) -> Array:
+    """Not by comparing extremes: on a CPU, JAX 0.10's maximum of a long array drops NaNs."""
+    return (chains == chains[0, 0]).all()
+
+
 def standardise(chains: Chains) -> tuple[Chains, Array, Array]:
     """Deviations from the mean in units of the largest, with that mean and unit.
 

@@ -12,6 +12,7 @@ from jaxsample.diagnostics._quantities import (
     Chains,
     as_draws,
     for_each_quantity,
+    is_constant,
     split_chains,
 )
 from jaxsample.diagnostics._ranks import folded_scores, normal_scores, sort
@@ -56,7 +57,7 @@ def scale_reduction(chains: Chains) -> Float[Array, ""]:
     num_draws = chains.shape[1]
     between, within = chains.mean(1).var(ddof=1), chains.var(1, ddof=1).mean()
     ratio = jnp.sqrt(between / within + (num_draws - 1) / num_draws)
-    return jnp.where(chains.max() == chains.min(), 1, ratio)
+    return jnp.where(is_constant(chains), 1, ratio)
 
 
 def superchain_variances(
@@ -72,7 +73,7 @@ def superchain_variances(
 def nested_scale_reduction(chains: Chains, membership: Membership) -> Float[Array, ""]:
     between, within = superchain_variances(chains.mean(1), membership)
     ratio = jnp.sqrt(1 + between / (within + chains.var(1, ddof=1).mean()))
-    return jnp.where(chains.max() == chains.min(), 1, ratio)
+    return jnp.where(is_constant(chains), 1, ratio)
 
 
 def _on_ranks(statistic: Callable[[Chains], Array], chains: Chains) -> Array:

@@ -59,3 +59,10 @@ def test_the_screen_is_close_to_the_exact_statistics():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_one_nan_among_long_constant_chains_is_not_hidden():
+    draws = np.ones((8, 1000), np.float32)
+    draws[3, 77] = np.nan
+    assert np.isnan(js.diagnostics.rhat(draws))
+    assert np.isnan(js.diagnostics.nested_rhat(draws, np.arange(8) // 2))
