@@ -1,4 +1,4 @@
-"""Token samplers as they are usually written, each in the fastest form that we know."""
+"""Token samplers as they are usually written."""
 
 import functools
 
@@ -34,10 +34,11 @@ def numpy_sample(seed: int, logits: np.ndarray, temperature: float, k: int, p: f
 
 @jax.jit
 def jax_sort(key: Array, logits: Array, temperature: float, k: Array, p: float) -> Array:
-    """The one that allows a k for each row."""
-    negated, ids = lax.sort((-logits, lax.broadcasted_iota(np.int32, logits.shape, 1)), 1, False)
+    """The one that allows a k for each row. Sorting values alone is the faster form."""
+    ranked = -lax.sort(-logits, 1, is_stable=False)
     in_top_k = (jnp.arange(logits.shape[1]) < k[:, None]) | (k[:, None] == 0)
-    return _from_ranked(key, jnp.where(in_top_k, -negated / temperature, -jnp.inf), ids, p)
+    chosen = _from_ranked(key, jnp.where(in_top_k, ranked / temperature, -jnp.inf), ranked, p)
+    return jnp.argmax(logits == chosen[:, None], 1)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -71,8 +72,8 @@ def transformers_sample(seed: int, logits, temperature: float, k: int, p: float)
     return torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0].cpu().numpy()
 
 
-def _from_ranked(key: Array, values: Array, ids: Array, p: float) -> Array:
-    probabilities = jax.nn.softmax(values)
-    above = jnp.cumsum(probabilities, 1) - probabilities
-    places = jax.random.categorical(key, jnp.where((above < p) | (p >= 1), values, -jnp.inf))
-    return jnp.take_along_axis(ids, places[:, None], 1)[:, 0]
+def _from_ranked(key: Array, values: Array, labels: Array, p: float) -> Array:
+    sums = jnp.cumsum(jnp.exp(values - values[:, :1]), 1)
+    kept_mass = jnp.min(sums, 1, where=sums >= p * sums[:, -1:], initial=jnp.inf)
+    places = jnp.sum(sums < (jax.random.uniform(key, kept_mass.shape) * kept_mass)[:, None], 1)
+    return jnp.take_along_axis(labels, places[:, None], 1)[:, 0]

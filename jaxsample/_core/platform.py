@@ -1,6 +1,7 @@
 """Every choice that depends on the device, in one place."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -49,12 +50,16 @@ def tuned_jit(
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         plain = jax.jit(function, **jit_options)
+        # Under a transformation, donating gains nothing and may warn.
+        traced = jax.jit(function, static_argnums=jit_options.get("static_argnums"))
         narrow = jax.jit(function, compiler_options=options, **jit_options)
         wide = jax.jit(function, compiler_options=options | _WIDE_CPU_OPTIONS, **jit_options)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            if not (is_bare() and on_cpu()):
+            if not is_bare():
+                return traced(*args, **kwargs)
+            if not on_cpu():
                 return plain(*args, **kwargs)
             is_wide = batch_size is not None and batch_size(*args, **kwargs) > _WIDE_BATCH
             return (wide if is_wide else narrow)(*args, **kwargs)
@@ -77,6 +82,11 @@ def noise_block_size() -> int:
 def tile_rows(width: int, values_in_cache: int) -> int:
     """How many rows to take through a job together. An accelerator wants all that it can hold."""
     return max(1, (values_in_cache if on_cpu() else 2**28) // width)
+
+
+def fused_sum_length(length: int) -> int:
+    """A divisor of `length` to sum at a time. On a CPU, XLA stores the terms of a sum past 32."""
+    return math.gcd(length, 32) if on_cpu() and length > 32 else length
 
 
 def short_loop(num_turns: int, body: Callable[[Array, R], R], start: R) -> R:

@@ -1,6 +1,6 @@
 """Bias, mask and penalties: what changes the logits before they are filtered."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxsample._core.arguments import working_dtype
+from jaxsample._core.arguments import is_concrete, working_dtype
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._arguments import (
     Rule,
@@ -25,7 +25,9 @@ from jaxsample.decoding._tiles import in_tiles, tile_for_one_pass
 
 _FINITE = Rule(lambda penalty: abs(penalty) < np.inf, "finite")
 _RULES = {
-    "repetition_penalty": Rule(lambda r: (r > 0) & (r < np.inf), "finite and above 0 (1 is none)"),
+    "repetition_penalty": Rule(
+        lambda r: (r > 1e-37) & (r < np.inf), "finite and above 0 (1 is none)"
+    ),
     "presence_penalty": _FINITE,
     "frequency_penalty": _FINITE,
 }
@@ -38,7 +40,7 @@ class AdjustmentOptions(TypedDict, total=False):
     """Keywords that change the logits, each given once for all rows or for each row.
 
     Attributes:
-        bias: added to the logits; shaped (V,) or like them, or a dict from token id to bias.
+        bias: added to the logits; shaped (V,) or like them, or dicts from token id to bias.
         allowed: a boolean mask, shaped (V,) or like the logits.
         repetition_penalty: divides the positive logits, and multiplies the negative ones, of
             tokens in the prompt or the output.
@@ -48,7 +50,7 @@ class AdjustmentOptions(TypedDict, total=False):
         output_tokens: the same, for what has been generated so far.
     """
 
-    bias: ArrayLike | Mapping[int, float] | None
+    bias: ArrayLike | Mapping[int, float] | Sequence[Mapping[int, float]] | None
     allowed: ArrayLike | None
     repetition_penalty: ArrayLike | None
     presence_penalty: ArrayLike | None
@@ -163,15 +165,24 @@ def _require_history(name: str, penalty: Any, histories: Mapping[str, Any]) -> N
 
 def _as_bias(bias: Any, shape: Shape, dtype: np.dtype) -> Any:
     if isinstance(bias, Mapping):
-        ids, values = as_token_ids("bias", list(bias), shape[-1]), list(bias.values())
-        if (ids < 0).any():
-            raise ValueError(f"bias has the negative token id {min(bias)}.")
-        bias = np.zeros(shape[-1], dtype)
-        bias[ids] = values
+        bias = _dense_bias(bias, shape[-1], dtype)
+    elif isinstance(bias, list | tuple) and bias and all(isinstance(b, Mapping) for b in bias):
+        bias = [_dense_bias(row, shape[-1], dtype) for row in bias]
     bias = _as_per_token("bias", bias, shape)
     if bias.dtype.kind not in "fiu" and bias.dtype != jnp.bfloat16:
         raise TypeError(f"bias must hold numbers; got {bias.dtype}. A mask goes in allowed=.")
     return bias
+
+
+def _dense_bias(bias: Mapping[int, Any], width: int, dtype: np.dtype) -> Any:
+    ids, values = as_token_ids("bias", list(bias), width), list(bias.values())
+    if (ids < 0).any():
+        raise ValueError(f"bias has the negative token id {min(bias)}.")
+    if not is_concrete(values):
+        return jnp.zeros(width, dtype).at[ids].set(jnp.asarray(values, dtype))
+    dense = np.zeros(width, dtype)
+    dense[ids] = values
+    return dense
 
 
 def _as_mask(allowed: Any, shape: Shape) -> Any:

@@ -5,13 +5,12 @@ compiled program tests them with the same `Rule`, and fails their row.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
@@ -103,6 +102,8 @@ def _as_numbers(name: str, value: Any, is_integer: bool) -> Any:
 
 def as_token_ids(name: str, ids: Any, width: int) -> Any:
     """Ids along the last axis, in which a negative one is padding."""
+    if isinstance(ids, list | tuple) and ids and not np.isscalar(ids[0]):
+        ids = _padded(name, ids)
     ids = as_array(name, ids)
     if ids.size and ids.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integer token ids; got {ids.dtype}.")
@@ -115,6 +116,22 @@ def as_token_ids(name: str, ids: Any, width: int) -> Any:
             f"{name} holds the id {ids.max()}, but the logits end at {width - 1}. Pad with -1."
         )
     return np.maximum(ids.astype(np.int64), -1).astype(np.int32)
+
+
+def _padded(name: str, rows: Sequence[Any]) -> Any:
+    """Rows of unequal length, filled up with -1."""
+    arrays = [as_array(name, row) for row in rows]
+    if {row.ndim for row in arrays} != {1}:
+        return rows
+    if not all(row.dtype.kind in "iu" for row in arrays if row.size):
+        raise TypeError(f"{name} must hold integer token ids.")
+    library, length = np if is_concrete(arrays) else jnp, max(map(len, arrays))
+    return library.stack(
+        [
+            library.append(library.asarray(row, int), np.full(length - len(row), -1))
+            for row in arrays
+        ]
+    )
 
 
 def require_rows(name: str, shape: Shape, batch: Shape) -> None:
@@ -146,11 +163,5 @@ def to_int32(values: Any) -> Array:
 
 
 def split_into_rows(key: Array, batch: Shape) -> Array:
-    """One Threefry key for each row of the flattened batch."""
-    if key.shape != batch:
-        return random.split(key, math.prod(batch))
-    keys = key.reshape(-1)
-    if jax.random.key_impl(keys) == "threefry2x32":
-        return keys
-    # Under vmap, an `rbg` key's bits would come from the first row's key.
-    return lax.map(lambda key: random.fold_in(key, 0), keys)
+    """One key for each row of the flattened batch."""
+    return key.reshape(-1) if key.shape == batch else random.split(key, math.prod(batch))

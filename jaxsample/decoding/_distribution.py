@@ -45,12 +45,9 @@ class Distributions(Struct):
         log_weights = filters.log_weights(jnp.where(is_finite, logits - best, 0), 0.0)
         return jnp.where(is_kept & (log_weights >= filters.log_min_p), log_weights, -np.inf)
 
-    def keeping(self, tokens: Int[Array, " rows"]) -> Self:
-        """With each row's cutoff moved down to its token, if that lies below it."""
-        logits = jnp.take_along_axis(lax.stop_gradient(self.logits), tokens[:, None], 1)[:, 0]
-        at_token = Cutoff(logits.astype(self.best.dtype), tokens)
-        is_kept = self.cutoff.keeps(at_token.value, tokens)
-        return self.replace(cutoff=choose(is_kept, self.cutoff, at_token))
+    def drawn_log_weights(self, tokens: Int[Array, " rows"]) -> Float[Array, "rows 1"]:
+        """With no cutoff, since within rounding of it a draw could have gone the other way."""
+        return self.replace(cutoff=Cutoff.keeping_all(self.best)).log_weights(tokens[:, None])
 
     def top_tokens(self, n: int) -> Int[Array, "rows n"]:
         return jax.vmap(lambda row: Blocks.of(row).top(n))(lax.stop_gradient(self.logits))

@@ -52,19 +52,15 @@ def draw(
     if settings.log_probs is None:
         return Draw(ok, selection.fault, tokens)
 
-    if settings.log_probs == "raw":
-        rows = Distributions.unfiltered(logits)
-    else:
-        # The draw never found the cutoff, and within rounding of it the two could disagree.
-        rows = filtered.keeping(tokens)
-    wanted = tokens[:, None]
-    if settings.top_n:
-        wanted = jnp.concatenate([wanted, rows.top_tokens(settings.top_n)], 1)
-    log_probs = jnp.where(ok[:, None], rows.log_weights(wanted) - log_totals(rows), np.nan)
+    rows = Distributions.unfiltered(logits) if settings.log_probs == "raw" else filtered
+    totals = jnp.where(ok[:, None], log_totals(rows), np.nan)
+    log_probs = (rows.drawn_log_weights(tokens) - totals)[:, 0]
     if not settings.top_n:
-        return Draw(ok, selection.fault, tokens, log_probs[:, 0])
-    top_tokens = jnp.where(log_probs > -np.inf, wanted, -1)
-    return Draw(ok, selection.fault, tokens, log_probs[:, 0], top_tokens[:, 1:], log_probs[:, 1:])
+        return Draw(ok, selection.fault, tokens, log_probs)
+    top_tokens = rows.top_tokens(settings.top_n)
+    top_log_probs = rows.log_weights(top_tokens) - totals
+    top_tokens = jnp.where(top_log_probs > -np.inf, top_tokens, -1)
+    return Draw(ok, selection.fault, tokens, log_probs, top_tokens, top_log_probs)
 
 
 def filtered_log_probs(

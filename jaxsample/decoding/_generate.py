@@ -1,7 +1,6 @@
 """`generate`: checking its arguments and driving its loop."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, Unpack
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jaxsample._core.arguments import as_count, is_concrete, working_dtype
+from jaxsample._core.arguments import as_count, working_dtype
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample.decoding._adjustments import AdjustmentOptions, as_adjustments
@@ -39,7 +38,7 @@ def generate(
     *,
     prompt_mask: ArrayLike | None = None,
     logits: ArrayLike | None = None,
-    end_tokens: ArrayLike | Sequence[int] = (),
+    end_tokens: ArrayLike | Sequence[int] | Set[int] | None = None,
     temperature: ArrayLike = 1.0,
     top_k: ArrayLike = 0,
     top_p: ArrayLike = 1.0,
@@ -78,8 +77,7 @@ def generate(
         _require_prompts(ids)
     elif first_logits.shape != (*batch, width):
         raise ValueError(f"logits must have shape {(*batch, width)}; got {first_logits.shape}.")
-    ends = as_array("end_tokens", end_tokens)
-    ends = as_token_ids("end_tokens", ends if ends.ndim else ends[None], width)
+    ends = as_token_ids("end_tokens", _as_list(end_tokens), width)
     require_rows("end_tokens", ends.shape[:-1], batch)
     settings = Settings(
         as_filters(batch, dtype, temperature, top_k, top_p, min_p),
@@ -98,10 +96,6 @@ def generate(
 
 def _as_padded(prompts: Any, mask: Any) -> Any:
     """The prompts as one array, with -1 for padding."""
-    is_list = isinstance(prompts, list | tuple) and is_concrete(prompts)
-    if is_list and {np.ndim(prompt) for prompt in prompts} == {1}:
-        columns = itertools.zip_longest(*(np.asarray(p).tolist() for p in prompts), fillvalue=-1)
-        prompts = np.array(list(columns)).reshape(-1, len(prompts)).T
     ids = as_token_ids("prompts", prompts, MOST_TOKENS)
     if mask is None:
         return ids
@@ -110,9 +104,17 @@ def _as_padded(prompts: Any, mask: Any) -> Any:
         raise ValueError(
             f"prompt_mask must have the prompts' shape, {ids.shape}; got {mask.shape}."
         )
+    if mask.dtype.kind not in "biu":
+        raise TypeError(f"prompt_mask must be boolean, or 1 and 0 as integers; got {mask.dtype}.")
     if isinstance(ids, np.ndarray) and isinstance(mask, np.ndarray):
         return np.where(mask, ids, -1)
     return jnp.where(mask, to_int32(ids), -1)
+
+
+def _as_list(ids: Any) -> Any:
+    if ids is None or isinstance(ids, Set):
+        return sorted(ids or ())
+    return ids if isinstance(ids, Sequence) or np.ndim(ids) else [ids]
 
 
 def _require_prompts(ids: Any) -> None:

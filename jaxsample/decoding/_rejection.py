@@ -15,8 +15,9 @@ from jaxsample._core.struct import Struct
 from jaxsample.decoding._blocks import Blocks, block_sums, layout
 from jaxsample.decoding._filters import Cutoff, Filters
 from jaxsample.decoding._race import race
+from jaxsample.decoding._tiles import choose
 
-_HEAT = 64
+_BLOCKS_PER_RUN = 64
 
 
 class Candidate(Struct):
@@ -48,15 +49,14 @@ def settle(
         above, least = Cutoff(candidate.logit, candidate.token - 1), filters.log_min_p
         masses = block_sums(filters.weights(*row.read_all(), row.best, above, least))
         mass = masses.sum()
-        return turn + 1, lax.cond(
-            (mass == 0) | (_passes_min_p(row, filters, candidate.logit) & (mass < nucleus)),
-            lambda: candidate.replace(is_kept=jnp.array(True)),
-            lambda: _propose(
-                random.fold_in(key, turn), row, filters, above, least, masses, nucleus
-            ),
-        )
+        is_kept = (mass == 0) | (_passes_min_p(row, filters, candidate.logit) & (mass < nucleus))
+        other = _propose(random.fold_in(key, turn), row, filters, above, least, masses, nucleus)
+        return turn + 1, choose(is_kept, candidate.replace(is_kept=is_kept), other)
 
-    return lax.while_loop(lambda state: ~state[1].is_kept, attempt, (jnp.int32(1), candidate))[1]
+    def is_open(state: tuple[Array, Candidate]) -> Array:
+        return ~state[1].is_kept & (state[0] <= len(row.logits))
+
+    return lax.while_loop(is_open, attempt, (jnp.ones_like(candidate.token), candidate))[1]
 
 
 def _propose(
@@ -69,11 +69,15 @@ def _propose(
     nucleus: Float[Array, ""],
 ) -> Candidate:
     """Draw a run of blocks, a block and a token in turn, which takes little noise."""
-    runs = masses.reshape(-1, _HEAT)
-    clocks = random.exponential(key, len(runs) + _HEAT + layout(len(row.logits)).size, runs.dtype)
-    run_clocks, block_clocks, token_clocks = jnp.split(clocks, [len(runs), len(runs) + _HEAT])
+    runs = masses.reshape(-1, _BLOCKS_PER_RUN)
+    clocks = random.exponential(
+        key, len(runs) + _BLOCKS_PER_RUN + layout(len(row.logits)).size, runs.dtype
+    )
+    run_clocks, block_clocks, token_clocks = jnp.split(
+        clocks, [len(runs), len(runs) + _BLOCKS_PER_RUN]
+    )
     run = race(runs.sum(1), run_clocks)
-    (logits,), (tokens,) = row.read((run * _HEAT + race(runs[run], block_clocks))[None])
+    (logits,), (tokens,) = row.read((run * _BLOCKS_PER_RUN + race(runs[run], block_clocks))[None])
     weights = filters.weights(logits, tokens, row.best, cutoff, least)
     winner = race(weights, token_clocks)
     # Only blocks that reach the candidate hold tokens above it. That bound decides most draws.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxsample._core.sharding import varying
 from jaxsample._core.struct import Struct
 from jaxsample.decoding import _rejection, _search
 from jaxsample.decoding._blocks import Blocks
@@ -60,28 +61,28 @@ def select(
         return in_tiles(function, arguments, tile_for_one_pass(_SHORTLIST_WIDTH))
 
     select_rows.def_vmap(functools.partial(_as_more_rows, select_rows, route))
-    return select_rows(keys, logits, filters, fault)
+    return select_rows(*varying((keys, logits, filters, fault)))
 
 
 def _as_more_rows(
     select_rows: Callable, route: Callable, size: int, is_mapped: Any, *arguments: PyTree
 ) -> tuple[Selection, PyTree]:
     """Under a plain `vmap` every `cond` would take both branches, and every row every path."""
-    if any(jax.tree.leaves(is_mapped[1:])):
-
-        def merge(leaf: Array, mapped: bool) -> Array:
-            leaf = leaf if mapped else jnp.broadcast_to(leaf, (size, *leaf.shape))
-            return leaf.reshape(size * leaf.shape[1], *leaf.shape[2:])
-
-        selection = select_rows(*jax.tree.map(merge, arguments, tuple(is_mapped)))
-        selection = jax.tree.map(
-            lambda leaf: leaf.reshape(size, len(leaf) // max(size, 1)), selection
-        )
-    else:
+    if size and not any(jax.tree.leaves(is_mapped[1:])):
         # Only the keys differ, so the work on the logits is shared.
         keys, *shared = arguments
         tile = tile_for_one_pass(_KEY_WIDTH * max(keys.shape[1], 1))
-        selection = in_tiles(jax.vmap(lambda keys: route(keys, *shared)), (keys,), tile)
+        each = in_tiles(jax.vmap(lambda keys: route(keys, *shared)), (keys,), tile)
+        selection = jax.tree.map(lambda leaf: leaf[0], each).replace(tokens=each.tokens)
+        return selection, jax.tree.map(lambda _: False, selection).replace(tokens=True)
+
+    def merge(leaf: Array, mapped: bool) -> Array:
+        leaf = leaf if mapped else jnp.broadcast_to(leaf, (size, *leaf.shape))
+        return leaf.reshape(size * leaf.shape[1], *leaf.shape[2:])
+
+    num_rows = arguments[1].shape[-2]
+    selection = select_rows(*jax.tree.map(merge, arguments, tuple(is_mapped)))
+    selection = jax.tree.map(lambda leaf: leaf.reshape(size, num_rows), selection)
     return selection, jax.tree.map(lambda _: True, selection)
 
 
@@ -91,7 +92,7 @@ def _route(
     num_rows, width = logits.shape
     rows = jax.vmap(Blocks.of)(logits)
     fault = first_fault(fault, filters.fault, jax.vmap(lambda row: row.fault)(rows))
-    tokens, nowhere = jnp.full(num_rows, -1, np.int32), jnp.zeros(num_rows, bool)
+    tokens, nowhere = jnp.full_like(fault, -1, np.int32), jnp.zeros_like(fault, bool)
     pending = fault == 0
 
     is_certain = rows.best == np.inf

@@ -6,6 +6,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import working_dtype
 from jaxsample._core.platform import tuned_jit
+from jaxsample._core.sharding import sharded_like_rows
 from jaxsample.decoding._adjustments import AdjustmentOptions, as_adjustments
 from jaxsample.decoding._arguments import as_logits, as_row_keys, from_rows, split_into_rows
 from jaxsample.decoding._draw import LogProbs, Settings, as_report, draw, filtered_log_probs
@@ -32,7 +33,7 @@ def sample(
     value or one per row, and new values compile nothing.
 
     A row with a NaN, no possible token, or a bad setting on the device gets the token -1 and
-    `ok` false. The call never waits for the device.
+    `ok` false. Nothing is read back from the device to check it.
 
     >>> sample(jax.random.key(0), jnp.array([[1.0, 3.0, 2.0]]), temperature=0).tokens
     Array([1], dtype=int32)
@@ -84,12 +85,19 @@ def filter_logits(
 @tuned_jit()
 def _sample(key: Array, logits: Array, settings: Settings) -> Draw:
     batch = logits.shape[:-1]
-    return from_rows(draw(split_into_rows(key, batch), *_flattened(logits, settings)), batch)
+
+    def run(key: Array, logits: Array, settings: Settings) -> Draw:
+        return from_rows(draw(split_into_rows(key, batch), *_flattened(logits, settings)), batch)
+
+    return sharded_like_rows(run, (key, logits, settings), logits, len(batch))
 
 
 @tuned_jit()
 def _filter(logits: Array, settings: Settings) -> Array:
-    return filtered_log_probs(*_flattened(logits, settings)).reshape(logits.shape)
+    def run(logits: Array, settings: Settings) -> Array:
+        return filtered_log_probs(*_flattened(logits, settings)).reshape(logits.shape)
+
+    return sharded_like_rows(run, (logits, settings), logits, logits.ndim)
 
 
 def _flattened(logits: Array, settings: Settings) -> tuple[Array, Settings]:

@@ -82,7 +82,7 @@ def _shortest_prefix(
     last = lax.cond(
         with_ties - weigh(value) >= goal,
         lambda: _nth_tie(lines, value, jnp.ceil((goal - above) / weigh(value))),
-        lambda: np.int32(len(logits)),
+        lambda: jnp.full_like(value, len(logits), np.int32),
     )
     return Cutoff(value, last)
 

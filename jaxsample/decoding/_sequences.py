@@ -72,7 +72,7 @@ def begin(
         fault_if((prompts >= width).any(1) | (end_tokens >= width).any(1), Fault.TOKEN_ID),
         fault_if((num_unread == 0) & (logits is None), Fault.EMPTY_PROMPT),
     )
-    logits = jnp.full(width, np.nan) if logits is None else logits
+    logits = jnp.full(width, -np.inf, output.dtype) if logits is None else logits
     # Copies, because the loop overwrites them.
     model = Model(
         jax.tree.map(lambda leaf: leaf.reshape(num_rows, *leaf.shape[len(batch) :]).copy(), cache),
@@ -119,9 +119,13 @@ def advance(step: TracedFunction, job: Job, rows: Sequences, start: int, stop: i
     return lax.while_loop(has_work, take_turn, (jnp.int32(start), rows))[1]
 
 
-@tuned_jit(static_argnums=1)
 def finish(rows: Sequences, batch: Shape) -> Generation:
-    model = _copy_rows(rows.is_saved, rows.at_stop, rows.model)
+    return _finish(rows.model, rows.replace(model=None), batch)
+
+
+@tuned_jit(static_argnums=2, donate_argnums=0)
+def _finish(model: Model, rows: Sequences, batch: Shape) -> Generation:
+    model = _copy_rows(rows.is_saved, rows.at_stop, model)
     text = rows.tokens, rows.lengths, rows.ended, rows.log_probs
     return from_rows(
         Generation(rows.fault == 0, rows.fault, *text, model.cache, model.logits), batch
@@ -162,4 +166,6 @@ def _copy_rows(chosen: Bool[Array, " rows"], source: Model, target: Model) -> Mo
         target = jax.tree.map(lambda a, b: write_row(b, row, read_row(a, row)), source, target)
         return chosen.at[row].set(False), target
 
+    if not len(chosen):
+        return target
     return lax.while_loop(lambda state: state[0].any(), copy_first, (chosen, target))[1]

@@ -4,7 +4,6 @@ The blocks are dealt into groups. The k-th largest of the groups' maxima is a fl
 k tokens at or above it, and seldom many more. Those tokens are gathered and ranked pair by pair.
 """
 
-import math
 import operator
 from collections.abc import Callable
 
@@ -16,7 +15,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxsample import random
 from jaxsample._core.loop import read_row
-from jaxsample._core.platform import matmul, short_loop
+from jaxsample._core.platform import fused_sum_length, matmul, short_loop
+from jaxsample._core.sharding import varying
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._blocks import GROUPS, WORD, Blocks, layout
 from jaxsample.decoding._filters import Cutoff, Filters
@@ -27,7 +27,7 @@ LARGEST_K = 64
 NARROW = GROUPS
 
 # Room for what reaches the floor at the largest k, on real logits. Any more go to the long path.
-_MOST_BLOCKS = 96
+_MOST_BLOCKS = 128
 _MOST_TOKENS = 160
 _BITS = np.uint32(1) << np.arange(WORD, dtype=np.uint32)
 
@@ -91,8 +91,7 @@ def _ranked(logits: Array, tokens: Array, length: int) -> tuple[Array, Array]:
 def _count_pairs(holds: Callable[[PyTree, PyTree], Array], items: PyTree) -> Int[Array, " n"]:
     """For each item b, the number of items a for which `holds(a, b)`."""
     length = len(jax.tree.leaves(items)[0])
-    # XLA stores the terms of a sum that is longer than 32.
-    stage = math.gcd(length, 32) if length > 32 else length
+    stage = fused_sum_length(length)
 
     def add_stage(index: Array, counts: Array) -> Array:
         def read(leaf: Array) -> Array:
@@ -100,7 +99,7 @@ def _count_pairs(holds: Callable[[PyTree, PyTree], Array], items: PyTree) -> Int
 
         return counts + holds(jax.tree.map(read, items), items).sum(0, np.int32)
 
-    return short_loop(length // stage, add_stage, jnp.zeros(length, np.int32))
+    return short_loop(length // stage, add_stage, varying(jnp.zeros(length, np.int32), items))
 
 
 def _set_bits(
@@ -122,7 +121,7 @@ def _set_bits(
         below = lax.population_count(bits << (WORD - further))
         return jnp.where(below <= skipped, further, position)
 
-    position = short_loop(WORD.bit_length() - 1, bisect, jnp.zeros(room, np.uint32))
+    position = short_loop(WORD.bit_length() - 1, bisect, jnp.zeros_like(skipped))
     return word, jnp.where(is_used, position.astype(np.int32), 0), is_used, ends[-1] <= room
 
 

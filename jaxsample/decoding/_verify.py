@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxsample import random
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.problems import blank_if
+from jaxsample._core.sharding import sharded_like_rows
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._arguments import (
     as_logits,
@@ -87,7 +88,12 @@ class _Model(Struct):
 
 
 @tuned_jit()
-def _verify(
+def _verify(key: Array, drafts: Array, draft_logits: Array | None, target: Array) -> Verification:
+    arguments = key, drafts, draft_logits, target
+    return sharded_like_rows(_verify_rows, arguments, target, target.ndim - 2)
+
+
+def _verify_rows(
     key: Array, drafts: Array, draft_logits: Array | None, target_logits: Array
 ) -> Verification:
     batch, n, width = drafts.shape[:-1], drafts.shape[-1], target_logits.shape[-1]

@@ -33,12 +33,16 @@ def encrypt(
     key: Array, counter: UInt32[Array, "*shape"]
 ) -> tuple[UInt32[Array, "*shape"], UInt32[Array, "*shape"]]:
     """The two words that `key` gives to each counter."""
-    if jax.random.key_impl(key) == IMPLEMENTATION:
-        first, second = jax.random.key_data(key)
-    else:
-        first, second = jax.random.bits(key, (2,), np.uint32)
+    data = jax.random.key_data(key)
+    if jax.random.key_impl(key) != IMPLEMENTATION:
+        # Hashed, not asked for bits: under vmap, `rbg` draws all rows' bits from the first key.
+        data = jnp.stack(_rounds(*jnp.resize(data, (4,))))
+    return _rounds(data[0], data[1], jnp.zeros_like(counter), counter)
+
+
+def _rounds(first: Array, second: Array, left: Array, right: Array) -> tuple[Array, Array]:
     schedule = (first, second, first ^ second ^ _KEY_PARITY)
-    left, right = jnp.broadcast_to(first, counter.shape), counter + second
+    left, right = left + first, right + second
     for group in range(1, 6):
         for rotation in _ROTATIONS[(group - 1) % 2]:
             left = lax.add(left, right)

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import special
@@ -16,6 +17,9 @@ def assert_becomes(expected, **options):
 
 def test_bias_and_mask():
     assert_becomes(LOGITS + np.array([0, 3, 0, 0, -np.inf]), bias={1: 3, 4: -np.inf})
+    traced = jax.jit(lambda bias: js.decoding.filter_logits(LOGITS, bias=bias))({1: 3.0})
+    np.testing.assert_allclose(traced, js.decoding.filter_logits(LOGITS, bias={1: 3}), atol=1e-6)
+    assert_becomes(LOGITS + np.eye(2, 5), bias=[{0: 1}, {1: 1}])
     assert_becomes(LOGITS + LOGITS[::-1], bias=LOGITS[::-1])
     assert_becomes(np.where(LOGITS < 2, LOGITS, -np.inf), allowed=LOGITS < 2)
 
@@ -23,7 +27,7 @@ def test_bias_and_mask():
 def test_each_penalty_counts_its_own_tokens_and_never_padding():
     history = {
         "prompt_tokens": [[-1, 0, 1, 1], [3, 3, 3, -100]],
-        "output_tokens": [[1, 2, 2, 2], [0, -1, -1, -1]],
+        "output_tokens": [[1, 2, 2, 2], [0]],
     }
     assert_becomes([[1, -2, 0.25, 1, -2], [0.5, 2, 3, -8, 5]], repetition_penalty=2, **history)
     assert_becomes([[2, -2, -0.5, 1, -2], [3, 2, 3, -4, 5]], presence_penalty=[1, -2], **history)

@@ -39,7 +39,7 @@ LOGITS = np.zeros((2, 5), "f")
         ({"repetition_penalty": 1.2}, ValueError, "needs prompt_tokens or output_tokens"),
         ({"repetition_penalty": 0, "prompt_tokens": [1]}, ValueError, "above 0"),
         ({"presence_penalty": 1, "prompt_tokens": [1]}, ValueError, "needs output_tokens"),
-        ({"output_tokens": [[1, 2], [3]]}, ValueError, "rows of one length"),
+        ({"logits": [[1.0, 2.0], [3.0]]}, ValueError, "rows of one length"),
         ({"output_tokens": [[1], [5]]}, ValueError, "holds the id 5"),
     ],
 )

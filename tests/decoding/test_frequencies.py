@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._core import platform
 from jaxsample.decoding import _rejection
 from jaxsample.decoding._blocks import Blocks
 from jaxsample.decoding._filters import Cutoff, Filters
@@ -48,12 +47,13 @@ CASES = {
 }
 
 
-def draw_many(logits, sample=js.decoding.sample, **settings):
+def draw_many(logits, **settings):
     batch = jnp.broadcast_to(jnp.asarray(logits), (BATCH, len(logits)))
     keys = jax.random.split(KEY, DRAWS // BATCH)
-    return np.concatenate([sample(key, batch, **settings).tokens for key in keys])
+    return np.concatenate([js.decoding.sample(key, batch, **settings).tokens for key in keys])
 
 
+@pytest.mark.usefixtures("tiling")
 @pytest.mark.parametrize("case", CASES)
 def test_frequencies(case):
     logits, settings = CASES[case]
@@ -90,21 +90,12 @@ def test_narrow_rows(width):
         oracle.assert_frequencies(tokens, oracle.probabilities(logits, **settings))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
-def test_with_whole_batches_as_on_an_accelerator(case, monkeypatch, compiled_apart):
-    monkeypatch.setattr(platform, "on_cpu", lambda: False)
-    logits, settings = CASES[case]
-    settings = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | settings
-    tokens = draw_many(logits, compiled_apart, **settings)
-    oracle.assert_frequencies(tokens, oracle.probabilities(logits, **settings))
-
-
-@pytest.fixture(scope="module")
-def compiled_apart():
-    jax.clear_caches()
-    yield js.decoding.sample
-    jax.clear_caches()
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_ordinary_rows_fit_the_shortlist_at_its_largest_k(dtype):
+    logits = jnp.asarray(3 * np.random.default_rng(1).standard_normal((100, 128_256), "f"), dtype)
+    assert jax.jit(jax.vmap(lambda row: shortlist(Blocks.of(row), jnp.int32(64)).fits))(
+        logits
+    ).all()
 
 
 def test_the_test_rejects_a_nucleus_that_is_one_token_too_large():

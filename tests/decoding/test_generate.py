@@ -10,6 +10,8 @@ import jaxsample as js
 from tests.decoding import oracle
 from tests.helpers import KEY, compilations
 
+pytestmark = pytest.mark.filterwarnings("error")
+
 WIDTH, LENGTH, ROOM = 12, 20, 32
 TABLE = jnp.asarray(np.random.default_rng(0).standard_normal((WIDTH, WIDTH)), "f")
 PROMPTS = [[3], [1, 2, 3, 4, 5], [7, 0], [0, 0, 9]]
@@ -82,7 +84,8 @@ def test_each_row_equals_a_loop_written_by_hand():
 
 def test_padding_may_be_on_either_side_or_masked():
     expected = run()
-    chex.assert_trees_all_equal(run(PADDED), expected)
+    with jax.debug_nans(True):
+        chex.assert_trees_all_equal(run(PADDED, end_tokens=set(ENDS)), expected)
     chex.assert_trees_all_equal(run(np.abs(PADDED), prompt_mask=(PADDED >= 0) * 1), expected)
     padded_with_an_added_token = jnp.where(PADDED < 0, WIDTH, PADDED)
     chex.assert_trees_all_equal(run(padded_with_an_added_token, prompt_mask=PADDED >= 0), expected)
@@ -184,6 +187,7 @@ def test_one_prompt_needs_no_batch():
         ({"prompts": [[1.0]] * 4}, TypeError, "integer token ids"),
         ({"prompts": [[1]] * 3}, ValueError, r"cache\['count'\] has shape \(4,\)"),
         ({"prompt_mask": np.ones(4)}, ValueError, "prompt_mask must have"),
+        ({"prompt_mask": np.zeros((4, 5))}, TypeError, "prompt_mask must be boolean"),
         ({"end_tokens": 12}, ValueError, "end_tokens holds the id 12"),
         ({"logits": np.zeros((4, 5))}, ValueError, r"logits must have shape \(4, 12\)"),
         ({"model": lambda cache, token: TABLE[token]}, TypeError, r"return \(logits, cache\)"),
@@ -195,3 +199,33 @@ def test_one_prompt_needs_no_batch():
 def test_bad_input_is_named(options, error, message):
     with pytest.raises(error, match=message):
         run(**options)
+
+
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_long_bfloat16_rows_on_two_axes_match_sample(x64):
+    rng = np.random.default_rng(0)
+    table = jnp.asarray(2 * rng.standard_normal((300, 300)), jnp.bfloat16)
+    keys, tokens = jax.random.split(KEY, (2, 2)), rng.integers(300, size=(2, 2))
+    options = {
+        "top_k": [[0, 5], [100, 0]],
+        "top_p": 0.8,
+        "bias": {3: 2.0},
+        "allowed": rng.random((2, 2, 300)) < 0.5,
+        "log_probs": "filtered",
+    }
+    with jax.enable_x64(x64):
+        result = js.decoding.generate(
+            keys, lambda cache, token: (table[token], cache), (), tokens[..., None], 5, **options
+        )
+        for t in range(5):
+            step_keys = jax.vmap(jax.vmap(lambda key, t=t: jax.random.fold_in(key, t)))(keys)
+            drawn = js.decoding.sample(step_keys, table[tokens], **options)
+            tokens = drawn.tokens
+            np.testing.assert_array_equal(result.tokens[..., t], tokens)
+            np.testing.assert_allclose(result.log_probs[..., t], drawn.log_probs, atol=1e-6)
+    assert result.logits.dtype == jnp.bfloat16
+
+
+def test_an_empty_batch():
+    result = js.decoding.generate(KEY, step, empty_cache(0), np.zeros((0, 3), int), 4)
+    assert result.tokens.shape == (0, 4)

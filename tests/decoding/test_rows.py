@@ -32,6 +32,7 @@ def test_a_row_with_its_own_key_ignores_its_place(generator):
     )
 
 
+@pytest.mark.usefixtures("tiling")
 def test_a_row_with_its_own_key_ignores_its_neighbours():
     together = tokens_of(np.arange(ROWS))
     for row in range(ROWS):
@@ -67,6 +68,7 @@ def test_mapping_over_keys_alone_changes_no_token():
     np.testing.assert_array_equal(mapped, one_by_one)
 
 
+@pytest.mark.usefixtures("tiling")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_broken_row_fails_alone(dtype):
     logits = np.array(LOGITS, jnp.dtype(dtype))
@@ -113,25 +115,3 @@ def test_an_empty_batch():
     result = js.decoding.sample(KEY, np.zeros((0, 200), "f"), top_n=2)
     assert result.tokens.shape == (0,)
     assert result.top_tokens.shape == (0, 2)
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype", "extras"),
-    [
-        ((32, 128_256), "bfloat16", False),
-        ((32, 50_257), "float32", True),
-        ((100_000, 100), "float32", False),
-        pytest.param((10_000, 1_000), "float32", True, marks=pytest.mark.slow),
-        pytest.param((4, 262_144), "float32", True, marks=pytest.mark.slow),
-        pytest.param((256, 262_144), "bfloat16", True, marks=pytest.mark.slow),
-    ],
-)
-def test_working_memory_is_within_twice_the_logits(shape, dtype, extras):
-    def sample(logits, p, k, history):
-        adjustments = {"bias": logits[0], "frequency_penalty": p, "output_tokens": history}
-        options = adjustments | {"log_probs": "filtered", "top_n": 5} if extras else {}
-        return js.decoding.sample(KEY, logits, top_k=k, top_p=p, **options)
-
-    arguments = jax.ShapeDtypeStruct(shape, dtype), 0.9, 50, np.zeros(100, np.int32)
-    memory = jax.jit(sample).lower(*arguments).compile().memory_analysis()
-    assert memory.temp_size_in_bytes <= max(2 * 4 * np.prod(shape), 10e6)

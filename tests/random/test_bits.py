@@ -14,3 +14,9 @@ def test_words_and_keys_are_those_of_jax():
 def test_keys_from_any_generator_suit_poisson():
     keys = js.random.split(jax.random.key(0, impl="philox4x32"), 64)
     assert_mean(jax.vmap(lambda key: jax.random.poisson(key, 3.0, (100,)))(keys), 3)
+
+
+def test_under_vmap_each_rbg_key_gives_its_own_bits():
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 3)
+    mapped = jax.vmap(lambda key: js.random.bits(key, 4))(keys)
+    np.testing.assert_array_equal(mapped, [js.random.bits(key, 4) for key in keys])

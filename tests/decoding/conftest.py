@@ -1,0 +1,17 @@
+import jax
+import pytest
+
+from jaxsample._core import platform
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("accelerator", marks=pytest.mark.slow)])
+def tiling(request):
+    """Run as on a CPU, and with the whole batches and unrolled loops of an accelerator."""
+    if request.param == "cpu":
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(platform, "on_cpu", lambda: False)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
