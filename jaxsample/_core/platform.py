@@ -51,7 +51,8 @@ def tuned_jit(
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         plain = jax.jit(function, **jit_options)
         # Under a transformation, donating gains nothing and may warn.
-        traced = jax.jit(function, static_argnums=jit_options.get("static_argnums"))
+        kept = {name: value for name, value in jit_options.items() if "donate" not in name}
+        traced = jax.jit(function, **kept)
         narrow = jax.jit(function, compiler_options=options, **jit_options)
         wide = jax.jit(function, compiler_options=options | _WIDE_CPU_OPTIONS, **jit_options)
 
