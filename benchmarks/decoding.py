@@ -128,7 +128,7 @@ def _compare(title: str, host: np.ndarray, *job_names: str) -> None:
         checks = dict.fromkeys(contenders, _checker(host, job))
         checks["bfloat16"] = _checker(np.asarray(halved, np.float32), job)
         checks["read"] = lambda best: require((best == host.max(1)).all(), "wrong maxima")
-        timings = race(contenders, checks, rounds=5 if len(host) < 100 else 3, burst_seconds=0.05)
+        timings = race(contenders, checks, rounds=9 if len(host) < 100 else 3, burst_seconds=0.05)
         ours = timings["ours"].seconds
         print_row(
             title,

@@ -47,9 +47,9 @@ def _reduce_blocks(values: Array, identity: float, operation: Callable) -> Array
     # A window reads the row in place, but only if it has no padding to add.
     size, _ = blocks = layout(len(values))
     whole = lax.reduce_window(values, identity, operation, (size,), (size,), "VALID")
-    rest = lax.reduce(
-        values[len(whole) * size :], np.array(identity, values.dtype), operation, (0,)
-    )
+    # Sliced as integers, or XLA would first convert all of a bfloat16 row to float32.
+    tail = values.view(f"uint{8 * values.itemsize}")[len(whole) * size :].view(values.dtype)
+    rest = lax.reduce(tail, np.array(identity, values.dtype), operation, (0,))
     empty = jnp.full(blocks.num_blocks - len(whole), identity, values.dtype)
     return jnp.concatenate([whole, jnp.where(np.arange(len(empty)) == 0, rest, empty)])
 
@@ -88,7 +88,7 @@ class Blocks(Struct):
                 self.logits, (start,), (size,), allow_negative_indices=False
             )
         )(starts)
-        tokens = starts[:, None] + np.arange(size, dtype=np.int32)
+        tokens = starts[:, None] + lax.iota(np.int32, size)[None]
         logits = logits.astype(self.maxima.dtype)
         return jnp.where(tokens >= first[:, None], logits, -np.inf), tokens
 

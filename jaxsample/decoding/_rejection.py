@@ -15,7 +15,6 @@ from jaxsample._core.struct import Struct
 from jaxsample.decoding._blocks import Blocks, block_sums, layout
 from jaxsample.decoding._filters import Cutoff, Filters
 from jaxsample.decoding._race import race
-from jaxsample.decoding._tiles import choose
 
 _BLOCKS_PER_RUN = 64
 
@@ -50,8 +49,13 @@ def settle(
         masses = block_sums(filters.weights(*row.read_all(), row.best, above, least))
         mass = masses.sum()
         is_kept = (mass == 0) | (_passes_min_p(row, filters, candidate.logit) & (mass < nucleus))
-        other = _propose(random.fold_in(key, turn), row, filters, above, least, masses, nucleus)
-        return turn + 1, choose(is_kept, candidate.replace(is_kept=is_kept), other)
+        return turn + 1, lax.cond(
+            is_kept,
+            lambda: candidate.replace(is_kept=is_kept),
+            lambda: _propose(
+                random.fold_in(key, turn), row, filters, above, least, masses, nucleus
+            ),
+        )
 
     def is_open(state: tuple[Array, Candidate]) -> Array:
         return ~state[1].is_kept & (state[0] <= len(row.logits))
