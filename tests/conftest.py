@@ -10,8 +10,11 @@ from tests import typechecker
 CHECKED = {
     "decoding": ["_blocks", "_race", "_rejection", "_search", "_shortlist"],
     "diagnostics": ["_ranks", "_screen"],
+    "direct": ["_bound", "_cells"],
+    "estimate": ["_moments", "_verdict", "_weighted"],
     "mcmc": ["_flat", "_history", "_hmc_tuning", "_metric", "_step_size", "_trajectory"],
     "random": ["_threefry", "_transforms"],
+    "weights": ["_shares"],
 }
 install_import_hook(
     [f"jaxsample.{package}.{name}" for package, names in CHECKED.items() for name in names],

@@ -26,6 +26,21 @@ def assert_count(count, trials, probability):
     assert p > FALSE_ALARM_RATE, f"{count} against {trials * probability:.1f} expected"
 
 
+def assert_frequencies(indices, probabilities):
+    """Chi-square. Rare indices are pooled with the next likeliest until a bin expects about 20."""
+    indices = np.asarray(indices).ravel()
+    assert indices.min() >= 0, "a draw failed"
+    counts = np.bincount(indices, minlength=len(probabilities))
+    assert not counts[probabilities == 0].any(), "an impossible index was drawn"
+    order = np.argsort(-probabilities, kind="stable")[: np.count_nonzero(probabilities)]
+    expected = probabilities[order] / probabilities.sum() * len(indices)
+    starts = np.minimum(np.cumsum(expected) - expected, len(indices) - 20)
+    _, bins = np.unique(starts // 20, return_inverse=True)
+    if bins.max():
+        p = stats.chisquare(np.bincount(bins, counts[order]), np.bincount(bins, expected)).pvalue
+        assert p > FALSE_ALARM_RATE, f"chi-square p = {p:.2g}"
+
+
 def assert_mean(values, expected):
     """Values are chain x draw x ...; the error comes from the spread of the chains' means."""
     means = np.asarray(values, float).mean(1)

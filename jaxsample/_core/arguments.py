@@ -1,13 +1,15 @@
 """Checks on arguments that many public functions share."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
+
+Shape = tuple[int, ...]
 
 
 def is_concrete(tree: PyTree) -> bool:
@@ -36,19 +38,72 @@ def as_key(key: Any) -> Array:
     return key
 
 
-def as_count(name: str, value: Any, minimum: int = 1) -> int:
+def as_count(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
     """A size, which has to be known before tracing."""
     if isinstance(value, bool) or not is_concrete(value) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a Python integer (static under jit); got {value!r}.")
     count = operator.index(value)
     if count < minimum:
         raise ValueError(f"{name} must be at least {minimum}; got {count}.")
+    if maximum is not None and count > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}; got {count:,}.")
     return count
+
+
+def as_choice(name: str, value: Any, choices: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
+def require(condition: Any, message: str, **details: Any) -> None:
+    """Raise `ValueError` unless `condition` holds everywhere, or is traced and cannot be read."""
+    if is_concrete(condition) and not np.all(np.asarray(condition)):
+        raise ValueError(message.format(**details))
 
 
 def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
     sizes = shape if isinstance(shape, Sequence) else (shape,)
     return tuple(as_count("Each size in shape", size, minimum=0) for size in sizes)
+
+
+def shape_for(name: str, shape: int | Sequence[int] | None, *shapes: Shape) -> Shape:
+    """The shape of draws whose parameters have `shapes`; by default, what they broadcast to."""
+    try:
+        own = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"{name}, of shapes {shapes}, cannot be broadcast together.") from None
+    if shape is None:
+        return own
+    shape = as_shape(shape)
+    pairs = zip(own[::-1], shape[::-1], strict=False)
+    if len(own) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(f"{name}, of shape {own}, cannot be broadcast to shape {shape}.")
+    return shape
+
+
+def as_wide_dtype(dtype: Any) -> np.dtype:
+    if not jnp.issubdtype(dtype, jnp.floating) or np.dtype(dtype).itemsize < 4:
+        raise TypeError(f"dtype must be float32 or float64; got {np.dtype(dtype)}.")
+    return working_dtype(dtype)
+
+
+def as_real(name: str, value: Any) -> Any:
+    """Numbers, as one array of floats in their working dtype.
+
+    Those on the host stay there as a NumPy array, so that they can be checked even under `jit`.
+    """
+    if not isinstance(value, jax.Array):
+        value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
+    is_float = jnp.issubdtype(value.dtype, jnp.floating)
+    if not is_float and value.dtype.kind not in "biu":
+        raise TypeError(f"{name} must hold real numbers; got {value.dtype}.")
+    return value.astype(working_dtype(value.dtype if is_float else float))
+
+
+def is_finite(value: Any) -> Any:
+    """For NumPy or JAX arrays, each in its own kind."""
+    return abs(value) < np.inf
 
 
 def working_dtype(dtype: Any) -> np.dtype:

@@ -1,5 +1,6 @@
 """One adapter for NumPyro objects, Distrax objects and pairs of functions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,10 +28,25 @@ def is_distribution(value: Any) -> bool:
     return is_pair or (hasattr(value, "sample") and hasattr(value, "log_prob"))
 
 
-def as_distribution(name: str, value: Any) -> Distribution:
+def _trace_sampler(name: str, sample: Callable[[Array], Any]) -> TracedFunction:
+    return trace_function(name, sample, example_key())
+
+
+def as_distribution(
+    name: str, value: Any, trace_sampler: Callable[..., TracedFunction] = _trace_sampler
+) -> Distribution:
     """Adapt the argument called `name`. Outside its support the log density is -inf."""
     if isinstance(value, Distribution):
         return value
+    draw, log_prob = as_pair(name, value)
+    sample = trace_sampler(f"{name}'s sample", draw)
+    density = trace_function(f"{name}'s log_prob", log_prob, sample.output)
+    require_scalar(f"{name}'s log_prob", density)
+    return Distribution(sample, density)
+
+
+def as_pair(name: str, value: Any) -> tuple[Callable[[Array], Any], Callable[[Any], Array]]:
+    """`sample(key)` and `log_prob(x)`, not yet traced."""
     if not is_distribution(value):
         raise TypeError(
             f"{name} must be a NumPyro or Distrax distribution, or a pair of functions "
@@ -55,7 +71,4 @@ def as_distribution(name: str, value: Any) -> Distribution:
         # NumPyro drops its own check of the support when a distribution passes through jit.
         return log_density if support is None else jnp.where(support(x), log_density, -jnp.inf)
 
-    sample = trace_function(f"{name}'s sample", draw, example_key())
-    density = trace_function(f"{name}'s log_prob", log_prob, sample.output)
-    require_scalar(f"{name}'s log_prob", density)
-    return Distribution(sample, density)
+    return draw, log_prob

@@ -1,6 +1,7 @@
 """Whether chains have converged, and how precise their averages are.
 
-Each function takes draws shaped chain x draw x ..., or a pytree of such arrays.
+Each function takes draws shaped chain x draw x ..., or a pytree of such arrays; those for
+importance sampling take log weights.
 """
 
 from jaxsample.diagnostics._ess import (
@@ -12,6 +13,7 @@ from jaxsample.diagnostics._ess import (
     mcse_sd,
 )
 from jaxsample.diagnostics._outliers import outlying_chains
+from jaxsample.diagnostics._pareto import pareto_k, pareto_smooth
 from jaxsample.diagnostics._rhat import nested_rhat, rhat
 from jaxsample.diagnostics._summary import Summary, summary
 
@@ -25,6 +27,8 @@ __all__ = [
     "mcse_sd",
     "nested_rhat",
     "outlying_chains",
+    "pareto_k",
+    "pareto_smooth",
     "rhat",
     "summary",
 ]

@@ -10,12 +10,13 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.problems import Problem, doubtful
+from jaxsample._core.rounding import coarse_density
 from jaxsample._core.struct import Struct
 from jaxsample.diagnostics._quantities import Label, leaves_of, stack
 from jaxsample.diagnostics._screen import screen, screening_stride
 from jaxsample.mcmc._agreement import MIN_ESS, disagreement, unmoved_integers
 from jaxsample.mcmc._programs import Chains
-from jaxsample.mcmc._rounding import coarse_density, coarse_positions
+from jaxsample.mcmc._rounding import coarse_positions
 from jaxsample.mcmc._starts import superchains_of
 
 _MOST_DIVERGENT_SHARE = 0.004

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from jaxsample._core.arguments import as_key, as_shape, is_concrete, working_dtype
+from jaxsample._core.arguments import as_key, is_concrete, shape_for, working_dtype
 from jaxsample._core.platform import tuned_jit
 from jaxsample.random._threefry import words
 
@@ -28,7 +28,9 @@ def integers(
             raise ValueError(f"{name} must fit in int32; got {bound}.")
     if is_concrete((lower, upper)) and np.any(np.asarray(lower) >= np.asarray(upper)):
         raise ValueError(f"lower must be less than upper; got {lower} and {upper}.")
-    return _integers(as_key(key), lower, upper, _shape_for("The bounds", shape, lower, upper))
+    return _integers(
+        as_key(key), lower, upper, shape_for("The bounds", shape, np.shape(lower), np.shape(upper))
+    )
 
 
 def bernoulli(key: Array, p: ArrayLike = 0.5, shape: int | Sequence[int] | None = None) -> Array:
@@ -38,7 +40,7 @@ def bernoulli(key: Array, p: ArrayLike = 0.5, shape: int | Sequence[int] | None 
     """
     if is_concrete(p) and not np.all((np.asarray(p) >= 0) & (np.asarray(p) <= 1)):
         raise ValueError(f"p must be a probability, from 0 to 1; got {p}.")
-    return _bernoulli(as_key(key), p, _shape_for("p", shape, p))
+    return _bernoulli(as_key(key), p, shape_for("p", shape, np.shape(p)))
 
 
 def _fits_int32(bound: Array | np.ndarray) -> Array | np.ndarray:
@@ -46,17 +48,12 @@ def _fits_int32(bound: Array | np.ndarray) -> Array | np.ndarray:
     return (narrow.astype(bound.dtype) == bound) & ((narrow < 0) == (bound < 0))
 
 
-def _shape_for(
-    name: str, shape: int | Sequence[int] | None, *parameters: ArrayLike
-) -> tuple[int, ...]:
-    own = np.broadcast_shapes(*map(np.shape, parameters))
-    if shape is None:
-        return own
-    shape = as_shape(shape)
-    pairs = zip(own[::-1], shape[::-1], strict=False)
-    if len(own) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
-        raise ValueError(f"{name}, of shape {own}, cannot be broadcast to shape {shape}.")
-    return shape
+def scale_words(high: Array, low: Array, span: Array) -> tuple[Array, Array]:
+    """`span` times a 64-bit fraction: the whole part, and the 32 bits after the point."""
+    span = jnp.broadcast_to(span, high.shape)
+    middle = high * span
+    fraction = middle + lax.mulhi(low, span)
+    return lax.mulhi(high, span) + (fraction < middle).astype(np.uint32), fraction
 
 
 @tuned_jit(static_argnums=3)
@@ -64,12 +61,7 @@ def _integers(key: Array, lower: ArrayLike, upper: ArrayLike, shape: tuple[int, 
     lower, upper = jnp.asarray(lower), jnp.asarray(upper)
     fits = _fits_int32(lower) & _fits_int32(upper)
     lower, upper = lower.astype(np.int32), upper.astype(np.int32)
-    span = jnp.broadcast_to((upper - lower).astype(np.uint32), shape)
-    # The top word of the 96-bit product of the span and a 64-bit fraction.
-    high, low = words(key, shape)
-    middle = high * span
-    carry = middle + lax.mulhi(low, span) < middle
-    offset = lax.mulhi(high, span) + carry.astype(np.uint32)
+    offset, _ = scale_words(*words(key, shape), (upper - lower).astype(np.uint32))
     return jnp.where(fits & (lower < upper), lower + offset.astype(np.int32), -1)
 
 

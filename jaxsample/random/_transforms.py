@@ -39,7 +39,7 @@ def bits_to_uniform(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 def bits_to_normal(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Standard normal noise, from the words of `bits`."""
-    signed = _signed_tail(bits)
+    signed = signed_tail(bits)
     # Rounding may give 1; the median itself is left out, so that no draw is exactly zero.
     tail = jnp.minimum(jnp.abs(signed), 1 - np.finfo(signed.dtype).epsneg)
     if tail.dtype == np.float64:
@@ -50,7 +50,7 @@ def bits_to_normal(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 def bits_to_exponential(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
-    signed = _signed_tail(bits)
+    signed = signed_tail(bits)
     tail = jnp.abs(signed) / 2
     return -jnp.where(signed > 0, jnp.log(tail), jnp.log1p(-tail))
 
@@ -59,7 +59,7 @@ def bits_to_gumbel(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
     return -jnp.log(bits_to_exponential(bits))
 
 
-def _signed_tail(bits: Array) -> Array:
+def signed_tail(bits: Array) -> Array:
     """Uniform on [-1, 1] and never zero."""
     width = 8 * bits.dtype.itemsize
     odd = lax.bitcast_convert_type(bits | 1, np.dtype(f"int{width}"))

@@ -1,9 +1,7 @@
 """The filters as their definitions read, by a sort in float64."""
 
 import numpy as np
-from scipy import special, stats
-
-from tests.helpers import FALSE_ALARM_RATE
+from scipy import special
 
 
 def kept(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -30,18 +28,3 @@ def renormalised(logits, ids, temperature=1.0):
 
 def probabilities(logits, **settings):
     return renormalised(logits, kept(logits, **settings), settings.get("temperature", 1.0))
-
-
-def assert_frequencies(tokens, probabilities):
-    """Chi-square. Rare tokens are pooled with the next likeliest until a bin expects about 20."""
-    tokens = np.asarray(tokens).ravel()
-    assert tokens.min() >= 0, "a row failed"
-    counts = np.bincount(tokens, minlength=len(probabilities))
-    assert not counts[probabilities == 0].any(), "an impossible token was drawn"
-    order = np.argsort(-probabilities, kind="stable")[: np.count_nonzero(probabilities)]
-    expected = probabilities[order] / probabilities.sum() * len(tokens)
-    starts = np.minimum(np.cumsum(expected) - expected, len(tokens) - 20)
-    _, bins = np.unique(starts // 20, return_inverse=True)
-    if bins.max():
-        p = stats.chisquare(np.bincount(bins, counts[order]), np.bincount(bins, expected)).pvalue
-        assert p > FALSE_ALARM_RATE, f"chi-square p = {p:.2g}"

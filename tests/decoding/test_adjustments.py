@@ -5,7 +5,7 @@ from scipy import special
 
 import jaxsample as js
 from tests.decoding import oracle
-from tests.helpers import KEY
+from tests.helpers import KEY, assert_frequencies
 
 LOGITS = np.array([[2.0, -1.0, 0.5, 1.0, -2.0], [1.0, 2.0, 3.0, -4.0, 5.0]], "f")
 
@@ -45,7 +45,7 @@ def test_the_order_is_bias_penalties_temperature_filters():
     }
     adjusted = [(2 - 3) * 2 - 0.75, -1, 0.5 / 2 - 1, -np.inf, 0]
     tokens = js.decoding.sample(KEY, LOGITS[[0] * 20_000], temperature=2, top_k=3, **options).tokens
-    oracle.assert_frequencies(tokens, oracle.probabilities(adjusted, temperature=2, top_k=3))
+    assert_frequencies(tokens, oracle.probabilities(adjusted, temperature=2, top_k=3))
 
 
 def test_half_precision_logits_are_adjusted_in_float32():

@@ -13,7 +13,7 @@ from jaxsample.decoding._blocks import Blocks
 from jaxsample.decoding._filters import Cutoff, Filters
 from jaxsample.decoding._shortlist import shortlist
 from tests.decoding import oracle
-from tests.helpers import KEY
+from tests.helpers import KEY, assert_frequencies
 
 WIDTH = 5_003
 BATCH = 1_000
@@ -57,9 +57,7 @@ def draw_many(logits, **settings):
 @pytest.mark.parametrize("case", CASES)
 def test_frequencies(case):
     logits, settings = CASES[case]
-    oracle.assert_frequencies(
-        draw_many(logits, **settings), oracle.probabilities(logits, **settings)
-    )
+    assert_frequencies(draw_many(logits, **settings), oracle.probabilities(logits, **settings))
 
 
 def test_the_cases_take_the_paths_that_they_are_named_for():
@@ -87,7 +85,7 @@ def test_narrow_rows(width):
     logits = PEAKED[:width] / 3
     for settings in ({}, {"top_k": 4}, {"top_k": 100, "top_p": 0.7}, {"top_p": 0.8, "min_p": 0.1}):
         tokens = draw_many(logits, **settings)
-        oracle.assert_frequencies(tokens, oracle.probabilities(logits, **settings))
+        assert_frequencies(tokens, oracle.probabilities(logits, **settings))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -102,9 +100,9 @@ def test_the_test_rejects_a_nucleus_that_is_one_token_too_large():
     nucleus = oracle.kept(PEAKED, top_p=0.9)
     tokens = draw_many(PEAKED, top_k=len(nucleus) + 1)
     with pytest.raises(AssertionError):
-        oracle.assert_frequencies(tokens, oracle.renormalised(PEAKED, nucleus))
+        assert_frequencies(tokens, oracle.renormalised(PEAKED, nucleus))
 
 
 def test_the_test_rejects_a_temperature_that_is_slightly_off():
     with pytest.raises(AssertionError, match="chi-square"):
-        oracle.assert_frequencies(draw_many(PEAKED, temperature=1.1), oracle.probabilities(PEAKED))
+        assert_frequencies(draw_many(PEAKED, temperature=1.1), oracle.probabilities(PEAKED))

@@ -8,7 +8,7 @@ import pytest
 
 import jaxsample as js
 from tests.decoding import oracle
-from tests.helpers import KEY, compilations
+from tests.helpers import KEY, assert_frequencies, compilations
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -160,9 +160,7 @@ def test_pairs_of_tokens_follow_the_model_whose_weights_may_change():
         model.table = table
         result = js.decoding.generate(KEY, bigram, None, np.zeros((50_000, 1), int), 2, **settings)
         p = np.stack([oracle.probabilities(row, **settings) for row in np.asarray(table)])
-        oracle.assert_frequencies(
-            np.asarray(result.tokens) @ [WIDTH, 1], (p[0][:, None] * p).ravel()
-        )
+        assert_frequencies(np.asarray(result.tokens) @ [WIDTH, 1], (p[0][:, None] * p).ravel())
 
     check(TABLE)
     changed = TABLE.T

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from tests.decoding import oracle
-from tests.helpers import KEY, assert_count
+from tests.helpers import KEY, assert_count, assert_frequencies
 
 ROWS = 500
 WIDE = 262_144
@@ -50,13 +49,13 @@ def test_kept_sets(logits, settings, expected, width):
     rows[:, : len(logits)] = logits
     log_probs = js.decoding.filter_logits(rows[0], **settings)
     assert set(np.flatnonzero(log_probs > -np.inf)) == expected
-    oracle.assert_frequencies(
+    assert_frequencies(
         js.decoding.sample(KEY, rows, **settings).tokens, np.exp(np.array(log_probs, float))
     )
 
 
 def test_equal_bfloat16_logits_are_equally_likely():
-    oracle.assert_frequencies(draws(jnp.zeros(4096, jnp.bfloat16), 50_000), np.full(4096, 1 / 4096))
+    assert_frequencies(draws(jnp.zeros(4096, jnp.bfloat16), 50_000), np.full(4096, 1 / 4096))
 
 
 def test_a_long_light_tail_keeps_its_mass():
@@ -66,7 +65,7 @@ def test_a_long_light_tail_keeps_its_mass():
     assert_count(np.sum(tokens != 0), len(tokens), 0.01)
     # The tail is even, both along the row and within a block.
     for cells in (tokens[tokens != 0] // (WIDE // 32), tokens[tokens != 0] % 32):
-        oracle.assert_frequencies(cells, np.full(32, 1 / 32))
+        assert_frequencies(cells, np.full(32, 1 / 32))
 
 
 def test_p_of_one_keeps_every_token():

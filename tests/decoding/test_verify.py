@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from tests.decoding import oracle
-from tests.helpers import KEY, assert_count
+from tests.helpers import KEY, assert_count, assert_frequencies
 
 ROWS = 100_000
 DRAFT, TARGET = np.array([0.7, 0.25, 0.05]), np.array([0.2, 0.4, 0.4])
@@ -19,9 +18,9 @@ def test_the_first_token_follows_the_target_even_with_the_drafts_own_key(width):
     q, p = (np.pad(probabilities, (width - 3, 0)) for probabilities in (DRAFT, TARGET))
     drafts = js.decoding.sample(KEY, tiled(q, 1)).tokens
     result = js.decoding.verify(KEY, drafts, tiled(q, 1), tiled(p, 2))
-    oracle.assert_frequencies(result.tokens[:, 0], p)
+    assert_frequencies(result.tokens[:, 0], p)
     assert_count(result.num_accepted.sum(), ROWS, np.minimum(p, q).sum())
-    oracle.assert_frequencies(result.tokens[result.num_accepted == 1, 1], p)
+    assert_frequencies(result.tokens[result.num_accepted == 1, 1], p)
 
 
 @pytest.mark.parametrize("is_greedy", [False, True])
@@ -48,7 +47,7 @@ def test_three_tokens_of_a_markov_chain_have_the_targets_joint_distribution(is_g
         tokens[:, place] = np.where(
             tokens[:, place] < 0, follow(p, tokens[:, place - 1]), tokens[:, place]
         )
-    oracle.assert_frequencies(tokens @ [9, 3, 1], np.einsum("a,ab,bc->abc", p[0], p, p).ravel())
+    assert_frequencies(tokens @ [9, 3, 1], np.einsum("a,ab,bc->abc", p[0], p, p).ravel())
 
 
 def test_a_model_accepts_all_its_own_drafts_and_a_greedy_one_only_its_best():
@@ -79,4 +78,4 @@ def test_faults_count_only_at_places_that_are_reached():
 
 def test_with_no_drafts_it_is_a_plain_draw():
     result = js.decoding.verify(KEY, np.zeros((ROWS, 0), int), tiled(DRAFT, 0), tiled(TARGET, 1))
-    oracle.assert_frequencies(result.tokens, TARGET)
+    assert_frequencies(result.tokens, TARGET)

@@ -1,0 +1,83 @@
+"""Walker's alias method, with the table built by running sums rather than by a loop.
+
+Each index has a slot. A light index, with less than a slot's worth of weight, gives the rest of
+its slot to a heavy one. Laying the deficits end to end against the surpluses says to which
+(Hübschle-Schneider and Sanders, 2019).
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxsample._core.arguments import Shape, as_key, as_shape
+from jaxsample._core.platform import tuned_jit
+from jaxsample._core.struct import Struct
+from jaxsample.direct._discrete import as_logits
+from jaxsample.random._threefry import words
+from jaxsample.weights._shares import Shares, take
+
+
+class AliasTable(Struct):
+    """Slot i gives i with probability `thresholds[i] / 2**32`, and otherwise `aliases[i]`."""
+
+    thresholds: Array
+    aliases: Array
+
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
+        """Indices, each in constant time."""
+        return _sample(self, as_key(key), as_shape(shape))
+
+    def look_up(self, first: Array, second: Array) -> Array:
+        """The index for two random words. The number of slots is a power of two."""
+        slot = (first & np.uint32(len(self.aliases) - 1)).astype(np.int32)
+        return jnp.where(second < take(self.thresholds, slot), slot, take(self.aliases, slot))
+
+
+def alias_table(logits: ArrayLike) -> AliasTable:
+    """A table for many draws in proportion to exp(logits). Bad traced logits give draws of -1."""
+    logits = as_logits(logits)
+    if logits.ndim != 1:
+        raise ValueError(f"logits must have one axis; got shape {logits.shape}. Use jax.vmap.")
+    return build_table(logits)
+
+
+@tuned_jit()
+def build_table(logits: Float[Array, " k"]) -> AliasTable:
+    size = 1 << (len(logits) - 1).bit_length()
+    logits = jnp.pad(lax.stop_gradient(logits), (0, size - len(logits)), constant_values=-np.inf)
+    shares, is_valid = Shares.of(logits, size)
+    is_light = shares.whole == 0
+    is_empty = is_light & (shares.fraction == 0)
+    deficits = Shares(is_empty.astype(np.int32), jnp.where(is_light, -shares.fraction, 0))
+    surpluses = Shares(jnp.maximum(shares.whole - 1, 0), jnp.where(is_light, 0, shares.fraction))
+    needed, offered = deficits.running_sum(), surpluses.running_sum()
+
+    # A heavy index serves each deficit that starts within its surplus. It may overdraw on the
+    # last, and the next heavy index makes that up.
+    starts = Shares(*(jnp.pad(word[:-1], (1, 0)) for word in (needed.whole, needed.fraction)))
+    served_by = offered.count_up_to(
+        Shares(
+            jnp.where(is_light, starts.whole, offered.whole),
+            jnp.where(is_light, starts.fraction, offered.fraction),
+        )
+    )
+    last_served = needed.count_up_to(offered)
+    is_cut = (last_served < size) & (
+        (starts.whole[last_served] != offered.whole)
+        | (starts.fraction[last_served] != offered.fraction)
+    )
+    is_overdrawn = is_cut & ((surpluses.whole > 0) | (surpluses.fraction > 0))
+    kept = jnp.where(is_light, shares.fraction, offered.fraction - needed.fraction[last_served])
+
+    # What rounding leaves unserved goes to the likeliest index.
+    served_by = jnp.where(served_by < size, served_by, lax.argmax(logits, 0, np.int32))
+    aliases = jnp.where(is_light | is_overdrawn, served_by, lax.iota(np.int32, size))
+    return AliasTable(jnp.where(is_valid, kept, 0), jnp.where(is_valid, aliases, -1))
+
+
+@tuned_jit(static_argnums=2)
+def _sample(table: AliasTable, key: Array, shape: Shape) -> Array:
+    return table.look_up(*words(key, shape))

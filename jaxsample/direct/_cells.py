@@ -1,0 +1,156 @@
+"""A one-dimensional density cut into cells, finest where a straight line fits it worst."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxsample._core.batches import batch_size
+from jaxsample._core.functions import TracedFunction
+from jaxsample._core.struct import Struct
+
+# Squares of points out to here are finite in float32.
+REACH = 1e18
+_ROUNDS = 16
+_PIECES = 8
+
+
+class Cells(Struct):
+    """Masses and errors are in units of `exp(log_scale)`, each cell's largest density.
+
+    Attributes:
+        tilt: the share of a cell's mass in its first part v is `v + tilt v (1 - v)`.
+        mass_error: the difference between two rules for the mass.
+        shape_error: how far that share, times the mass, is off at the quarters.
+        hidden: the log of how much higher the density could peak between its samples.
+    """
+
+    left: Array
+    right: Array
+    log_scale: Array
+    mass: Array
+    tilt: Array
+    mass_error: Array
+    shape_error: Array
+    hidden: Array
+    has_edge: Array
+    is_infinite: Array
+
+    @classmethod
+    def between(cls, log_density: TracedFunction, left: Array, right: Array) -> Self:
+        points = _divide(left, right, 4)
+        logs = _evaluate(log_density, points)
+        # A pole counts as zero at its one point; refining then closes in on it.
+        is_infinite = (logs[1:4] == np.inf).all(0) & (points[1] < points[3])
+        logs = jnp.where(logs < np.inf, logs, -np.inf)
+        log_scale = jnp.where(left < right, logs.max(0), -np.inf)
+        p0, p1, p2, p3, p4 = jnp.where(log_scale > -np.inf, jnp.exp(logs - log_scale), 0) * (
+            right - left
+        )
+
+        first, second = (p0 + 4 * p1 + p2) / 12, (p2 + 4 * p3 + p4) / 12
+        mass = first + second
+        tilt = jnp.clip(jnp.where(mass > 0, 2 * (first - second) / mass, 0), -1, 1)
+        shape_error = jnp.maximum(
+            jnp.abs((5 * p0 + 8 * p1 - p2) / 48 - mass * (4 + 3 * tilt) / 16),
+            jnp.abs((5 * p4 + 8 * p3 - p2) / 48 - mass * (4 - 3 * tilt) / 16),
+        )
+        bends = 2 * logs[1:4] - logs[:3] - logs[2:]
+        hidden = jnp.where(jnp.isfinite(bends) & (bends > 1), bends, 0).max(0)
+        mass_error = mass - (p0 + 4 * p2 + p4) / 6
+        has_edge = (logs == -np.inf).any(0)
+        return cls(
+            left,
+            right,
+            log_scale,
+            mass,
+            tilt,
+            mass_error,
+            shape_error,
+            hidden,
+            has_edge,
+            is_infinite,
+        )
+
+    @property
+    def log_hidden_mass(self) -> Array:
+        """What an unresolved peak could hold."""
+        is_open = (self.hidden > 0) & self._can_split
+        return jnp.where(
+            is_open, self.log_scale + self.hidden + jnp.log(self.right - self.left), -np.inf
+        )
+
+    @property
+    def urgency(self) -> Array:
+        # All of a cell on the edge of the support is in doubt, so that no draw lands outside.
+        error = jnp.abs(self.mass_error) + self.shape_error + self.has_edge * self.mass
+        urgency = jnp.maximum(self.log_scale + jnp.log(error), self.log_hidden_mass)
+        return jnp.where(self._can_split, urgency, -np.inf)
+
+    @property
+    def _can_split(self) -> Array:
+        finfo = np.finfo(self.left.dtype)
+        size = jnp.maximum(jnp.abs(self.left), jnp.abs(self.right))
+        return self.right - self.left > finfo.eps * size + 1e3 * finfo.tiny
+
+
+def cut_into_cells(
+    log_density: TracedFunction, lower: Array, upper: Array, near: Float[Array, " n"], count: int
+) -> Cells:
+    """About `count` cells in order: half from a scan of the whole range, half from splitting."""
+    edges = _scan(lower, upper, near, count // 2)
+    scanned = Cells.between(log_density, edges[:-1], edges[1:])
+    num_scanned, num_split = len(scanned.left), count // (2 * _ROUNDS * _PIECES)
+    added = num_split * (_PIECES - 1)
+
+    def split_worst(turn: Array, cells: Cells) -> Cells:
+        _, worst = lax.top_k(cells.urgency, num_split)
+        edges = _divide(cells.left[worst], cells.right[worst], _PIECES)
+        pieces = Cells.between(log_density, edges[:-1].ravel(), edges[1:].ravel())
+        places = jnp.concatenate([worst, num_scanned + turn * added + jnp.arange(added)])
+        return jax.tree.map(lambda old, new: old.at[places].set(new), cells, pieces)
+
+    # Cells with no width stand in for those still to come.
+    spare = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=_ROUNDS * added), scanned)
+    spare = spare.replace(log_scale=spare.log_scale - np.inf)
+    cells = jax.tree.map(lambda *parts: jnp.concatenate(parts), scanned, spare)
+    cells = lax.fori_loop(0, _ROUNDS, split_worst, cells)
+    order = jnp.argsort(cells.left)
+    return jax.tree.map(lambda leaf: leaf[order], cells)
+
+
+def _scan(lower: Array, upper: Array, near: Array, count: int) -> Array:
+    """Edges at even steps, and at every scale around zero, the ends and the points `near`."""
+    start = jnp.where(jnp.isinf(lower), jnp.minimum(-REACH, 2 * upper), lower)
+    stop = jnp.where(jnp.isinf(upper), jnp.maximum(REACH, 2 * lower), upper)
+
+    def around(centres: Array, smallest: float, largest: float, size: int) -> Array:
+        offsets = np.geomspace(smallest, largest, size // 2)
+        return (centres[:, None] + np.concatenate([-offsets, offsets]).astype(start.dtype)).ravel()
+
+    middle = jnp.clip(0, start, stop)
+    centres = jnp.concatenate([jnp.stack([middle, start, stop]), near])
+    even = start + (stop - start) * jnp.linspace(0, 1, count // 2, dtype=start.dtype)
+    is_bounded = jnp.isfinite(lower) & jnp.isfinite(upper)
+    edges = [
+        centres,
+        jnp.where(is_bounded, even, around(middle[None], 1e-1, 1e5, count // 2)),
+        around(middle[None], 1e-34, REACH, count // 4),
+        around(centres[1:], 1e-16, REACH, count // 16),
+    ]
+    return jnp.sort(jnp.clip(jnp.concatenate(edges), start, stop))
+
+
+def _divide(left: Array, right: Array, pieces: int) -> Float[Array, "edge n"]:
+    shares = (np.arange(pieces) / pieces).astype(left.dtype)[:, None]
+    return jnp.concatenate([jnp.minimum(left + shares * (right - left), right), right[None]])
+
+
+def _evaluate(log_density: TracedFunction, points: Array) -> Array:
+    size = min(batch_size(log_density), points.size)
+    batches = jnp.resize(points, (-(-points.size // size), size))
+    logs = lax.map(jax.vmap(log_density), batches).astype(points.dtype)
+    return logs.ravel()[: points.size].reshape(points.shape)

@@ -1,0 +1,142 @@
+"""The mean of a function over points that are independent, or come in independent replicates."""
+
+from typing import Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from jaxsample._core.problems import Problem
+from jaxsample._core.struct import Struct, static
+from jaxsample.estimate._integrand import Integrand
+from jaxsample.estimate._moments import Moments, rounding_error, standard_error
+from jaxsample.estimate._result import Estimate
+from jaxsample.estimate._stream import Tolerance, first_of
+from jaxsample.estimate._verdict import (
+    blanked_if_invalid,
+    tail_problems,
+    tail_shape,
+    value_problems,
+)
+
+_ADVICE = "Change variables to flatten it, or use importance."
+
+
+class Plan(Struct):
+    """Each block holds `width` points of every replicate. A pass gives each `points` of them.
+
+    With one replicate the points are independent, and their own spread gives the error.
+    """
+
+    replicates: int = static()
+    points: int = static()
+    width: int = static()
+    passes: int = static(default=1)
+    # The points so far are balanced after any power of two of blocks, not only after a pass.
+    is_nested: bool = static(default=False)
+
+    @property
+    def blocks_per_pass(self) -> int:
+        return -(-self.points // self.width)
+
+    @property
+    def num_samples(self) -> int:
+        return self.replicates * self.points * self.passes
+
+    def count_in(self, block: Array) -> Array:
+        is_last = block % self.blocks_per_pass == self.blocks_per_pass - 1
+        return jnp.where(is_last, (self.points - 1) % self.width + 1, self.width)
+
+    def is_balanced(self, num_blocks: Array) -> Array:
+        is_power = self.is_nested & (num_blocks & (num_blocks - 1) == 0)
+        return (num_blocks > 0) & (
+            (self.replicates == 1) | is_power | (num_blocks % self.blocks_per_pass == 0)
+        )
+
+
+class Source(Protocol):
+    """Where the points come from. The mean is multiplied by `volume`."""
+
+    @property
+    def volume(self) -> Array | float: ...
+
+    @property
+    def resolution(self) -> Array | float:
+        """How far rounding may move the whole region, as a share of its width."""
+
+    def points(self, key: Array, plan: Plan, block: Array) -> PyTree:
+        """One block, replicate after replicate along the last axis."""
+
+    def problems(self) -> tuple[Problem, ...]: ...
+
+
+class State(Struct):
+    moments: Moments
+    largest: Array
+    num_blocks: Array
+
+
+class Average(Struct):
+    key: Array
+    f: Integrand
+    source: Source
+    plan: Plan
+    tolerance: Tolerance | None
+
+    @property
+    def num_blocks(self) -> int:
+        return self.plan.passes * self.plan.blocks_per_pass
+
+    @property
+    def may_stop_early(self) -> bool:
+        return self.tolerance is not None
+
+    def start(self) -> State:
+        shape = (self.f.size, self.plan.replicates)
+        largest = jnp.zeros((*shape, self.plan.width), self.f.dtype)
+        return State(Moments.empty(shape, self.f.dtype), largest, jnp.zeros((), np.int32))
+
+    def add(self, state: State, block: Array) -> State:
+        plan = self.plan
+        values = self.f(self.source.points(self.key, plan, block), -1).reshape(state.largest.shape)
+        weights = None
+        if plan.points % plan.width:
+            weights = first_of(plan.width, plan.count_in(block), values.dtype)
+            values = jnp.where(weights > 0, values, 0)
+        largest = jnp.maximum(state.largest, jnp.abs(lax.stop_gradient(values)))
+        return State(state.moments.merged(Moments.of(values, weights)), largest, block + 1)
+
+    def is_done(self, state: State) -> Array:
+        assert self.tolerance is not None
+        value, stderr, _ = self._estimate(state.moments)
+        is_settled = self.tolerance.is_met(value, stderr) | jnp.isnan(value).any()
+        return self.plan.is_balanced(state.num_blocks) & is_settled
+
+    def finish(self, state: State) -> Estimate:
+        value, stderr, share = self._estimate(state.moments)
+        largest = state.largest.reshape(self.f.size, -1)
+        count = state.moments.mass[0].sum() if self.may_stop_early else float(self.plan.num_samples)
+        k = tail_shape(largest, self.plan.num_samples)
+        checks = (
+            *self.source.problems(),
+            *value_problems(value, stderr, largest.max(1) == 0, self.f.label),
+            *tail_problems(k, share, count, self.f.label, _ADVICE),
+            *([] if self.tolerance is None else [self.tolerance.problem(value, stderr)]),
+        )
+        estimate = Estimate(
+            checks, self.f.unflatten(value), self.f.unflatten(stderr), jnp.asarray(count)
+        )
+        return blanked_if_invalid(estimate)
+
+    def _estimate(self, moments: Moments) -> tuple[Float[Array, " output"], Array, Array]:
+        """The value, its standard error, and the share of the variance that one draw gives."""
+        every = moments.pooled()
+        if self.plan.replicates == 1:
+            sampling = standard_error(every.sd, every.mass)
+        else:
+            sampling = standard_error(moments.of_means().sd, self.plan.replicates)
+        rounding = rounding_error(every) + self.source.resolution * every.sd
+        stderr = lax.stop_gradient(self.source.volume * jnp.hypot(sampling, rounding))
+        share = jnp.where(sampling > rounding, every.peak_share, 0)
+        return self.source.volume * every.mean, stderr, share

@@ -1,0 +1,64 @@
+"""The mean of a function under a distribution."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxsample import random
+from jaxsample._core.arguments import as_key
+from jaxsample._core.batches import batch_size
+from jaxsample._core.distributions import as_pair
+from jaxsample._core.functions import TracedFunction
+from jaxsample._core.problems import Problem, announce
+from jaxsample._core.struct import Struct
+from jaxsample.estimate._average import Average, Plan
+from jaxsample.estimate._integrand import as_integrand
+from jaxsample.estimate._result import Estimate
+from jaxsample.estimate._stream import Tolerance, as_num_samples, even_blocks, run
+from jaxsample.random._draws import draw_batch, trace_sampler
+
+
+class _Draws(Struct):
+    sample: TracedFunction
+    volume = 1.0
+    resolution = 0.0
+
+    def points(self, key: Array, plan: Plan, block: Array) -> PyTree:
+        draws = draw_batch(self.sample, random.fold_in(key, block), plan.width)
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), draws)
+
+    def problems(self) -> tuple[Problem, ...]:
+        return ()
+
+
+def expectation(
+    key: Array,
+    f: Callable[[Any], PyTree],
+    distribution: Any,
+    num_samples: int,
+    *,
+    tolerance: ArrayLike | None = None,
+    relative_tolerance: ArrayLike | None = None,
+    progress: bool | None = None,
+) -> Estimate:
+    """The mean of `f` over independent draws. The keywords are those of `integrate`.
+
+    Args:
+        f: a function of one draw, which returns an array or a pytree of them.
+        distribution: a distribution, or just a function `sample(key)`.
+    """
+    count = as_num_samples(num_samples, minimum=4)
+    sample = trace_sampler("distribution's sample", as_sampler("distribution", distribution))
+    integrand = as_integrand(f, sample.output)
+    plan = Plan(1, count, even_blocks(count, batch_size(sample, integrand.function))[1])
+    limit = Tolerance.checked(tolerance, relative_tolerance)
+    estimate = run(Average(as_key(key), integrand, _Draws(sample), plan, limit), progress)
+    announce(estimate)
+    return estimate
+
+
+def as_sampler(name: str, value: Any) -> Callable[[Array], PyTree]:
+    return value if callable(value) and not hasattr(value, "sample") else as_pair(name, value)[0]

@@ -1,0 +1,210 @@
+"""Importance sampling."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxsample import random
+from jaxsample._core.arguments import as_key, as_real, require
+from jaxsample._core.batches import batch_size
+from jaxsample._core.distributions import as_pair, is_distribution
+from jaxsample._core.platform import tuned_jit
+from jaxsample._core.problems import announce
+from jaxsample._core.rounding import coarse_density
+from jaxsample._core.struct import Struct, static
+from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS
+from jaxsample.diagnostics._pareto import smooth as smooth_tail
+from jaxsample.direct._proposals import Pair, as_target_and_proposal, log_ratio, support_problems
+from jaxsample.estimate._integrand import Integrand, as_integrand
+from jaxsample.estimate._result import Estimate
+from jaxsample.estimate._stream import Tolerance, as_num_samples, even_blocks, first_of, run
+from jaxsample.estimate._verdict import blanked_if_invalid
+from jaxsample.estimate._weighted import Figures, WeightedSums
+
+_ADVICE = "Use a wider proposal, or mix one in with js.estimate.defensive."
+_PROBES = 256
+_MOST_STORED = 2**30
+
+
+class ImportanceEstimate(Estimate):
+    """
+    Attributes:
+        ess: the weights' effective sample size. For a rare event a low one is normal.
+        pareto_k: the tail shape of |f w|; when self-normalising, of w too, whichever is larger.
+        log_normalizer: the log of the mean weight, which estimates the target's integral.
+        samples: the draws, if they were asked for, and then `log_weights` for them.
+    """
+
+    ess: Array
+    pareto_k: Array
+    log_normalizer: Array
+    log_normalizer_stderr: Array
+    samples: PyTree = None
+    log_weights: Array | None = None
+
+    __repr__ = Estimate.__repr__
+
+    def _facts(self) -> list[str]:
+        return [f"ESS {self.ess:,.0f}", f"Pareto k {self.pareto_k:.2f}"]
+
+
+def importance(
+    key: Array,
+    f: Callable[[Any], PyTree],
+    target: Any,
+    proposal: Any,
+    num_samples: int,
+    self_normalize: bool | None = None,
+    *,
+    smooth: bool = False,
+    keep_samples: bool = False,
+    tolerance: ArrayLike | None = None,
+    relative_tolerance: ArrayLike | None = None,
+    progress: bool | None = None,
+) -> ImportanceEstimate:
+    """The mean of `f` under `target`, from draws of `proposal` weighted by their density ratio.
+
+    Memory does not grow with `num_samples`, unless `smooth` or `keep_samples` stores the draws.
+    The tolerances and `progress` are those of `integrate`.
+
+    Args:
+        target: a distribution, or a log density of one point. NaN counts as zero density.
+        self_normalize: divide by the sum of the weights, not by their number. By default, only
+            when `target` is a function. For a rare event, leave a normalised target plain.
+        smooth: replace the largest weights by quantiles of a Pareto fit, which trades a little
+            bias for less variance. The verdict is still on the raw weights.
+        keep_samples: return the draws and their log weights.
+    """
+    count = as_num_samples(num_samples, minimum=FEWEST_WEIGHTS)
+    pair = as_target_and_proposal("target", target, proposal)
+    integrand = as_integrand(f, pair.proposal.sample.output)
+    functions = integrand.function, pair.log_target, pair.proposal.sample, pair.proposal.log_prob
+    job = _Importance(
+        as_key(key),
+        integrand,
+        pair,
+        Tolerance.checked(tolerance, relative_tolerance),
+        count,
+        even_blocks(count, batch_size(*functions))[1],
+        not is_distribution(target) if self_normalize is None else bool(self_normalize),
+    )
+    if smooth or keep_samples:
+        require(not job.may_stop_early, "smooth and keep_samples need a fixed number of samples.")
+        require(
+            count <= _MOST_STORED, f"smooth and keep_samples store at most {_MOST_STORED:,} draws."
+        )
+        estimate = _run_stored(job, bool(smooth), bool(keep_samples))
+    else:
+        estimate = run(job, progress)
+    announce(estimate)
+    return estimate
+
+
+def defensive(proposal: Any, wide: Any, share: ArrayLike = 0.1) -> tuple[Callable, Callable]:
+    """A proposal that draws from `wide` a share of the time (Hesterberg, 1995).
+
+    With the target itself as `wide`, no weight exceeds `1 / share`.
+    """
+    share = as_real("share", share)
+    require(not share.ndim and (share > 0) & (share < 1), "share must be between 0 and 1.")
+    (draw, log_prob), (draw_wide, log_prob_wide) = (
+        as_pair("proposal", proposal),
+        as_pair("wide", wide),
+    )
+
+    def sample(key: Array) -> PyTree:
+        choice_key, key = jax.random.split(key)
+        is_wide = jax.random.bernoulli(choice_key, share)
+        return jax.tree.map(lambda a, b: jnp.where(is_wide, a, b), draw_wide(key), draw(key))
+
+    def log_density(x: PyTree) -> Array:
+        terms = jnp.stack([jnp.log1p(-share) + log_prob(x), jnp.log(share) + log_prob_wide(x)])
+        return jnp.logaddexp(*jnp.where(jnp.isnan(terms), -np.inf, terms))
+
+    return sample, log_density
+
+
+class _Importance(Struct):
+    key: Array
+    f: Integrand
+    pair: Pair
+    tolerance: Tolerance | None
+    num_samples: int = static()
+    width: int = static()
+    self_normalize: bool = static()
+
+    @property
+    def num_blocks(self) -> int:
+        return -(-self.num_samples // self.width)
+
+    @property
+    def may_stop_early(self) -> bool:
+        return self.tolerance is not None
+
+    def start(self, lanes: int | None = None) -> WeightedSums:
+        dtype = jnp.promote_types(self.f.dtype, self.pair.dtype)
+        return WeightedSums.empty(self.f.size, lanes or self.width, dtype, self.self_normalize)
+
+    def draw(self, block: Array) -> tuple[PyTree, Array, Array]:
+        """A block's points, values and log weights."""
+        points = self.pair.draw(random.fold_in(self.key, block + 1), self.width)
+        log_weights = log_ratio(*self.pair.log_densities(points))
+        return (
+            points,
+            self.f(points),
+            log_weights.astype(jnp.promote_types(self.f.dtype, self.pair.dtype)),
+        )
+
+    def add(self, sums: WeightedSums, block: Array) -> WeightedSums:
+        counted = None
+        if last := self.num_samples % self.width:
+            count = jnp.where(block == self.num_blocks - 1, last, self.width)
+            counted = first_of(self.width, count, sums.log_scale.dtype)
+        return sums.add(*self.draw(block)[1:], counted)
+
+    def is_done(self, sums: WeightedSums) -> Array:
+        assert self.tolerance is not None
+        value, stderr, *_ = sums.figures()
+        return self.tolerance.is_met(value, stderr) | jnp.isnan(value).any()
+
+    def finish(self, sums: WeightedSums, figures: Figures | None = None) -> ImportanceEstimate:
+        value, stderr, ess, *normalizer = figures or sums.figures()
+        k, checks = sums.judge(self.num_samples, self.f.label, _ADVICE)
+
+        def log_size(points: PyTree) -> Array:
+            return jnp.log(jnp.abs(self.f(points)).max(0))
+
+        # A plain estimate needs the proposal only where f is not zero.
+        factor = None if self.self_normalize else log_size
+        checks += support_problems(random.fold_in(self.key, 0), self.pair, _PROBES, factor)
+        checks += (coarse_density(lax.stop_gradient(sums.log_scale)),)
+        if self.tolerance is not None:
+            checks += (self.tolerance.problem(value, stderr),)
+        count = sums.weights.mass if self.may_stop_early else jnp.asarray(float(self.num_samples))
+        value, stderr = self.f.unflatten(value), self.f.unflatten(stderr)
+        return blanked_if_invalid(
+            ImportanceEstimate(checks, value, stderr, count, ess, k, *normalizer)
+        )
+
+
+@tuned_jit(static_argnums=(1, 2))
+def _run_stored(job: _Importance, smooth: bool, keep_samples: bool) -> ImportanceEstimate:
+    points, values, log_weights = lax.map(job.draw, lax.iota(np.int32, job.num_blocks))
+    points, values, log_weights = jax.tree.map(
+        lambda blocks: blocks.reshape(-1, *blocks.shape[2:])[: job.num_samples],
+        (points, jnp.swapaxes(values, 1, 2), log_weights),
+    )
+    empty = job.start(job.num_samples)
+    raw, figures = empty.add(values.T, log_weights), None
+    if smooth:
+        log_weights, _ = smooth_tail(log_weights)
+        # Smoothing hides some of the variance, so the raw weights' error stands if it is larger.
+        figures = empty.add(values.T, log_weights).figures()
+        figures = figures._replace(stderr=jnp.maximum(figures.stderr, raw.figures().stderr))
+    estimate = job.finish(raw, figures)
+    return estimate.replace(samples=points, log_weights=log_weights) if keep_samples else estimate

@@ -1,0 +1,126 @@
+"""The integral of a function over a box."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxsample._core.arguments import (
+    as_choice,
+    as_count,
+    as_key,
+    as_real,
+    is_concrete,
+    require,
+    shape_for,
+)
+from jaxsample._core.batches import batch_size
+from jaxsample._core.problems import Problem, announce, doubtful, invalid
+from jaxsample._core.rounding import USE_FLOAT64
+from jaxsample._core.struct import Struct, static
+from jaxsample.estimate._average import Average, Plan
+from jaxsample.estimate._designs import DESIGNS, REPLICATES, plan_for
+from jaxsample.estimate._integrand import as_integrand
+from jaxsample.estimate._result import Estimate
+from jaxsample.estimate._stream import Tolerance, as_num_samples, run
+from jaxsample.qmc._sobol import MOST_DIMENSIONS
+
+Method = Literal["plain", "antithetic", "stratified", "latin_hypercube", "sobol"]
+
+_COARSEST = 0.01
+
+
+class _Box(Struct):
+    lower: Array
+    widths: Array
+    method: str = static()
+
+    @property
+    def volume(self) -> Array:
+        return self.widths.prod()
+
+    @property
+    def resolution(self) -> Array:
+        shares = jnp.where(self.widths > 0, jnp.abs(self.lower) / self.widths, 0)
+        return np.finfo(shares.dtype).eps * lax.stop_gradient(shares.max())
+
+    def points(self, key: Array, plan: Plan, block: Array) -> Array:
+        unit = DESIGNS[self.method](key, plan, block, self.lower.size, self.lower.dtype)
+        lower, widths = self.lower[..., None], self.widths[..., None]
+        return lower + widths * unit.reshape(*self.lower.shape, -1)
+
+    def problems(self) -> tuple[Problem, ...]:
+        is_ordered = (self.widths >= 0).all()
+        return (
+            invalid(~is_ordered, "lower must not be above upper."),
+            invalid(
+                is_ordered & ~jnp.isfinite(jnp.log(self.volume)) & (self.widths > 0).all(),
+                f"The box's volume is outside the range of {self.widths.dtype}. Rescale the "
+                f"variables, {USE_FLOAT64}",
+            ),
+            doubtful(
+                self.resolution > _COARSEST,
+                "The box is so narrow for its distance from zero that it holds few floating-point "
+                f"values. Shift the variables, {USE_FLOAT64}",
+            ),
+        )
+
+
+def integrate(
+    key: Array,
+    f: Callable[[Array], PyTree],
+    lower: ArrayLike,
+    upper: ArrayLike,
+    num_samples: int,
+    method: Method = "plain",
+    *,
+    tolerance: ArrayLike | None = None,
+    relative_tolerance: ArrayLike | None = None,
+    progress: bool | None = None,
+) -> Estimate:
+    """The integral of `f` over a box, in memory that does not grow with `num_samples`.
+
+    Without a tolerance, the value is differentiable in the bounds and in what `f` captures.
+
+    Args:
+        f: a function of one point shaped like the bounds, which returns an array or a pytree.
+        num_samples: the most evaluations of `f`.
+        method: all but "plain" take their error from 32 or more independent replicates, and
+            use as many of the samples as divide evenly among those. "sobol" is the most precise
+            for smooth functions.
+        tolerance: stop once every standard error is below this plus `relative_tolerance` times
+            the value. Running out of samples first makes the result doubtful.
+        progress: show a bar; by default, once the run has taken two seconds.
+    """
+    box = _as_box(lower, upper, as_choice("method", method, DESIGNS))
+    count = as_num_samples(num_samples, minimum=4 if method == "plain" else 2 * REPLICATES)
+    dim = as_count(
+        "The box's dimension", box.lower.size, 1, MOST_DIMENSIONS if method == "sobol" else None
+    )
+    integrand = as_integrand(f, jax.ShapeDtypeStruct(box.lower.shape, box.lower.dtype))
+    limit = Tolerance.checked(tolerance, relative_tolerance)
+    plan = plan_for(method, count, dim, batch_size(integrand.function), limit is not None)
+    estimate = run(Average(as_key(key), integrand, box, plan, limit), progress)
+    announce(estimate)
+    return estimate
+
+
+def _as_box(lower: ArrayLike, upper: ArrayLike, method: str) -> _Box:
+    start, stop = as_real("lower", lower), as_real("upper", upper)
+    shape = shape_for("lower and upper", None, start.shape, stop.shape)
+    dtype = jnp.result_type(start, stop)
+    widths = stop - start
+    if is_concrete((lower, upper)):
+        require(
+            np.isfinite(lower) & np.isfinite(upper),
+            "lower and upper must be finite. For an infinite range, use expectation or importance.",
+        )
+        # Subtracted before rounding, so that a narrow box far from zero keeps its width.
+        widths = np.asarray(upper, float) - np.asarray(lower, float)
+        require(widths >= 0, "lower must not be above upper; got {a} and {b}.", a=lower, b=upper)
+    everywhere = np.zeros(shape, dtype)
+    return _Box(start + everywhere, widths.astype(dtype) + everywhere, method)

@@ -1,0 +1,202 @@
+"""Stratified estimation over a user's strata."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+
+from jaxsample import random
+from jaxsample._core.arguments import as_choice, as_count, as_key, as_real, require
+from jaxsample._core.batches import batch_size
+from jaxsample._core.functions import TracedFunction
+from jaxsample._core.platform import tuned_jit
+from jaxsample._core.problems import announce, invalid
+from jaxsample._core.struct import Struct, static
+from jaxsample.estimate._expectation import as_sampler
+from jaxsample.estimate._integrand import Integrand, as_integrand
+from jaxsample.estimate._moments import Moments, rounding_error
+from jaxsample.estimate._result import Estimate
+from jaxsample.estimate._stream import first_of, run
+from jaxsample.estimate._verdict import (
+    blanked_if_invalid,
+    tail_problems,
+    tail_shape,
+    value_problems,
+)
+from jaxsample.random._draws import draw_batch, trace_sampler
+from jaxsample.weights._shares import MOST_SLOTS, Shares
+
+_FEWEST_PER_STRATUM = 4
+_PILOT_SHARE = 0.1
+# Kept proportional, in case the pilot has missed where a stratum varies.
+_DEFENSIVE_SHARE = 0.1
+_ADVICE = "Split the stratum in which it varies most."
+
+
+class StratifiedEstimate(Estimate):
+    """
+    Attributes:
+        counts: the draws in each stratum, apart from the pilot's.
+        means: the mean of f in each; leaves lead with the stratum axis.
+    """
+
+    counts: Array
+    means: PyTree
+
+    __repr__ = Estimate.__repr__
+
+
+def stratified(
+    key: Array,
+    f: Callable[[Any], PyTree],
+    strata: Sequence[Any] | Callable[[Array, Array], PyTree],
+    probabilities: ArrayLike,
+    num_samples: int,
+    allocation: Literal["proportional", "neyman"] = "proportional",
+    *,
+    progress: bool | None = None,
+) -> StratifiedEstimate:
+    """The mean of `f` over a population, from a fixed number of draws in each of its strata.
+
+    Args:
+        strata: for each stratum, a distribution or `sample(key)`; or one `sample(key, stratum)`.
+        probabilities: each stratum's share of the population. They must add up to 1.
+        allocation: "neyman" spends a tenth of the samples on a pilot, and shares out the rest in
+            proportion to probability times standard deviation (Neyman, 1934).
+    """
+    shares = as_real("probabilities", probabilities)
+    require(shares.ndim == 1 and shares.size > 0, "probabilities must have one for each stratum.")
+    require(
+        _is_distribution(shares),
+        "probabilities must be positive and add up to 1; got {p}.",
+        p=shares,
+    )
+    has_pilot = as_choice("allocation", allocation, ("proportional", "neyman")) == "neyman"
+    fewest = _FEWEST_PER_STRATUM * len(shares)
+    count = as_count("num_samples", num_samples, fewest * (1 + has_pilot), MOST_SLOTS)
+    sample = trace_sampler(
+        "strata", _as_indexed(strata, len(shares)), jax.ShapeDtypeStruct((), np.int32)
+    )
+    integrand = as_integrand(f, sample.output)
+    width = min(batch_size(sample, integrand.function), -(-count // len(shares)))
+
+    def estimate_with(key: Array, sizes: Array, total: int) -> tuple[StratifiedEstimate, Array]:
+        counts = _allocate(sizes, total)
+        return run(_Strata(key, integrand, sample, shares, counts, total, width), progress)
+
+    pilot_key, key = random.split(as_key(key))
+    pilot_count, sizes = max(fewest, int(_PILOT_SHARE * count)) * has_pilot, shares
+    if has_pilot:
+        # Its draws are not reused: they chose the counts, and so would bias the means.
+        _, sizes = estimate_with(pilot_key, jnp.ones_like(shares), pilot_count)
+    estimate, _ = estimate_with(key, sizes, count - pilot_count)
+    announce(estimate)
+    return estimate.replace(num_samples=estimate.num_samples + pilot_count)
+
+
+def _as_indexed(strata: Any, num_strata: int) -> Callable[[Array, Array], PyTree]:
+    if callable(strata):
+        return strata
+    if not isinstance(strata, Sequence) or len(strata) != num_strata:
+        raise ValueError(f"strata must list {num_strata} distributions, one for each probability.")
+    samplers = [as_sampler(f"strata[{index}]", value) for index, value in enumerate(strata)]
+    # New lambdas, since `switch` remembers a function by identity, with the globals that it read.
+    return lambda key, index: lax.switch(index, [lambda k, s=s: s(k) for s in samplers], key)
+
+
+def _is_distribution(shares: Array) -> Array:
+    return (shares > 0).all() & (abs(shares.sum() - 1) < 1e-4)
+
+
+@tuned_jit(static_argnums=1)
+def _allocate(sizes: Float[Array, " strata"], total: int) -> Int[Array, " strata"]:
+    free = total - _FEWEST_PER_STRATUM * len(sizes)
+    ends = Shares.of(jnp.log(lax.stop_gradient(sizes)), max(free, 1))[0].running_sum()
+    rounded = jnp.minimum(ends.whole + (ends.fraction >= np.uint32(2**31)), free).at[-1].set(free)
+    return _FEWEST_PER_STRATUM + jnp.diff(rounded, prepend=0)
+
+
+class _Strata(Struct):
+    """Each block belongs to one stratum. The state is their moments, and each lane's largest."""
+
+    key: Array
+    f: Integrand
+    sample: TracedFunction
+    shares: Array
+    counts: Array
+    num_samples: int = static()
+    width: int = static()
+    may_stop_early = False
+
+    @property
+    def num_blocks(self) -> int:
+        return self.num_samples // self.width + len(self.counts)
+
+    def start(self) -> tuple[Moments, Array]:
+        moments = Moments.empty((len(self.counts), self.f.size), self.f.dtype)
+        return moments, jnp.zeros((self.f.size, self.width), self.f.dtype)
+
+    def add(self, state: tuple[Moments, Array], block: Array) -> tuple[Moments, Array]:
+        moments, largest = state
+        num_blocks = -(-self.counts // self.width)
+        ends = jnp.cumsum(num_blocks)
+        stratum = jnp.minimum(jnp.searchsorted(ends, block, side="right"), len(ends) - 1).astype(
+            np.int32
+        )
+        left = self.counts[stratum] - (block - (ends - num_blocks)[stratum]) * self.width
+        weights = first_of(self.width, left, largest.dtype)
+        points = draw_batch(
+            lambda key: self.sample(key, stratum), random.fold_in(self.key, block), self.width
+        )
+        values = jnp.where(weights > 0, self.f(points), 0)
+        merged = jax.tree.map(lambda leaf: leaf[stratum], moments).merged(
+            Moments.of(values, weights)
+        )
+        sizes = lax.stop_gradient(jnp.abs(values) * self.shares[stratum] / self.counts[stratum])
+        moments = jax.tree.map(lambda leaf, new: leaf.at[stratum].set(new), moments, merged)
+        return moments, jnp.maximum(largest, sizes.astype(largest.dtype))
+
+    def is_done(self, state: PyTree) -> Array:
+        return jnp.zeros((), bool)
+
+    def finish(self, state: tuple[Moments, Array]) -> tuple[StratifiedEstimate, Array]:
+        """The estimate, and the shares of the draws that its spreads call for."""
+        moments, largest = state
+        shares = (self.shares / self.shares.sum())[:, None].astype(largest.dtype)
+        value = (shares * moments.mean).sum(0)
+        fixed = lax.stop_gradient(shares)
+        sampling = _norm(fixed * moments.sd / jnp.sqrt(moments.mass - 1))
+        rounding = (fixed * rounding_error(moments)).sum(0)
+        stderr = jnp.hypot(sampling, rounding)
+        peak = (fixed * moments.peak / moments.mass).max(0)
+        share = jnp.where(sampling > rounding, (peak / sampling) ** 2, 0)
+        k = tail_shape(largest, self.num_samples)
+        checks = (
+            invalid(
+                ~_is_distribution(self.shares), "probabilities must be positive and add up to 1."
+            ),
+            *value_problems(value, stderr, largest.max(1) == 0, self.f.label),
+            # A stratum with few draws may rightly hold most of the variance.
+            *tail_problems(k, share, self.counts.min(), self.f.label, _ADVICE),
+        )
+        value, stderr, means = map(self.f.unflatten, (value, stderr, moments.mean))
+        estimate = StratifiedEstimate(
+            checks, value, stderr, jnp.asarray(float(self.num_samples)), self.counts, means
+        )
+        return blanked_if_invalid(estimate), _neyman_shares(fixed, moments.sd)
+
+
+def _neyman_shares(shares: Float[Array, "strata 1"], sd: Float[Array, "strata output"]) -> Array:
+    """Each output has an equal say, whatever its units."""
+    wanted = shares * sd / (shares * sd).sum(0)
+    wanted = jnp.where(jnp.isfinite(wanted), wanted, shares).mean(1)
+    return (1 - _DEFENSIVE_SHARE) * wanted + _DEFENSIVE_SHARE * shares[:, 0]
+
+
+def _norm(terms: Float[Array, "strata output"]) -> Float[Array, " output"]:
+    unit = terms.max(0)
+    return unit * jnp.linalg.norm(terms / jnp.where(unit > 0, unit, 1), axis=0)

@@ -1,0 +1,126 @@
+"""The one driver of the estimators: blocks of draws folded into a state of fixed size."""
+
+from typing import Any, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxsample._core.arguments import as_count, as_real, require
+from jaxsample._core.loop import ChunkedLoop
+from jaxsample._core.platform import is_bare, tuned_jit
+from jaxsample._core.problems import Problem, doubtful
+from jaxsample._core.struct import Struct
+
+_MOST_SAMPLES = 2**40
+_MOST_BLOCKS = 2**24
+# A job of up to this many blocks is over before a progress bar or Ctrl-C would matter.
+_BLOCKS_IN_ONE_CALL = 512
+
+
+class Estimator(Protocol):
+    """A pytree that holds a job: its key, functions and sizes."""
+
+    @property
+    def num_blocks(self) -> int: ...
+
+    @property
+    def may_stop_early(self) -> bool: ...
+
+    def start(self) -> PyTree: ...
+
+    def add(self, state: PyTree, block: Array) -> PyTree: ...
+
+    def is_done(self, state: PyTree) -> Array: ...
+
+    def finish(self, state: PyTree) -> Any: ...
+
+
+class Tolerance(Struct):
+    """The standard error at which to stop: `absolute + relative * |value|`."""
+
+    absolute: Array
+    relative: Array
+
+    @classmethod
+    def checked(cls, absolute: ArrayLike | None, relative: ArrayLike | None) -> Self | None:
+        given = {"tolerance": absolute, "relative_tolerance": relative}
+        if absolute is None and relative is None:
+            return None
+        limits = [as_real(name, 0.0 if value is None else value) for name, value in given.items()]
+        for (name, value), limit in zip(given.items(), limits, strict=True):
+            require(
+                value is None or (not limit.ndim and limit > 0),
+                f"{name} must be one positive number.",
+            )
+        return cls(*limits)
+
+    def is_met(self, value: Array, stderr: Array) -> Array:
+        # A stderr of zero means that nothing has been hit yet.
+        return ((stderr <= self._limit(value)) & (stderr > 0)).all()
+
+    def problem(self, value: Array, stderr: Array) -> Problem:
+        worst = jnp.argmax(stderr / self._limit(value))
+        return doubtful(
+            ~self.is_met(value, stderr),
+            "All of num_samples left stderr at {stderr:.2g}, against a tolerance of {limit:.2g}. "
+            "Allow more samples, or, near 1e-7 of the value, turn on float64.",
+            stderr=stderr[worst],
+            limit=self._limit(value)[worst],
+        )
+
+    def _limit(self, value: Array) -> Array:
+        return self.absolute + self.relative * jnp.abs(value)
+
+
+def as_num_samples(num_samples: Any, minimum: int) -> int:
+    return as_count("num_samples", num_samples, minimum, _MOST_SAMPLES)
+
+
+def even_blocks(count: int, largest: int) -> tuple[int, int]:
+    """The number and size of blocks that hold `count` draws, the last with little to spare."""
+    num_blocks = -(-count // largest)
+    return num_blocks, -(-count // num_blocks)
+
+
+def first_of(size: int, count: ArrayLike, dtype: np.dtype) -> Array:
+    """Weights of 1 for the first `count` of a block's draws, and 0 for the rest."""
+    return (lax.iota(np.int32, size) < count).astype(dtype)
+
+
+def run(job: Estimator, progress: bool | None) -> Any:
+    if job.num_blocks > _MOST_BLOCKS:
+        raise ValueError("num_samples is too large for a function of this size. Run it in parts.")
+    if not is_bare() or (job.num_blocks <= _BLOCKS_IN_ONE_CALL and not progress):
+        return _run_whole(job)
+    with ChunkedLoop(progress) as loop:
+        loop.plan(job.num_blocks)
+        state = loop.run("Estimating", lambda *at: _advance(job, *at), job.start(), job.num_blocks)
+    return _finish(job, state)
+
+
+@tuned_jit()
+def _run_whole(job: Estimator) -> Any:
+    if job.may_stop_early:
+        return job.finish(_advance(job, job.start(), 0, job.num_blocks))
+    # Unlike a loop that may stop early, this can be differentiated, drawing each block again.
+    add = jax.checkpoint(lambda block, state: job.add(state, block), prevent_cse=False)
+    return job.finish(lax.fori_loop(np.int32(0), np.int32(job.num_blocks), add, job.start()))
+
+
+@tuned_jit()
+def _advance(job: Estimator, state: PyTree, start: int, stop: int) -> PyTree:
+    def is_open(at: tuple[Array, PyTree]) -> Array:
+        return (at[0] < stop) & (~job.is_done(at[1]) if job.may_stop_early else True)
+
+    def add(at: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+        return at[0] + 1, job.add(at[1], at[0])
+
+    return lax.while_loop(is_open, add, (jnp.int32(start), state))[1]
+
+
+@tuned_jit(runs_briefly=True)
+def _finish(job: Estimator, state: PyTree) -> Any:
+    return job.finish(state)

@@ -1,0 +1,104 @@
+"""Whether a standard error can be believed."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxsample._core.problems import Problem, any_occurred, blank_if, doubtful, invalid
+from jaxsample._core.struct import Struct, static
+from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS, fit_tail, tail_length
+from jaxsample.estimate._result import Estimate
+
+E = TypeVar("E", bound=Estimate)
+
+_LONGEST_TAIL = 1024
+_HEAVY_K = 0.5
+# With no finite variance, the largest term keeps a share of the sum of squares however many there
+# are. Bounded terms of very unequal size fit a high k too, but their share vanishes.
+_HEAVY_SHARE = 0.02
+_DOMINANT_SHARE = 0.25
+# Among few draws the largest has a large share by chance: up to about this over their number.
+_CHANCE_SHARE = 50
+
+
+class Name(Struct):
+    """Text for a message, which passes through `jit`."""
+
+    text: str = static()
+
+    def __format__(self, spec: str) -> str:
+        return self.text
+
+
+def tail_shape(largest: Float[Array, "term lane"], num_samples: int) -> Float[Array, " term"]:
+    """Pareto k, from the largest size in each lane. The top of those is the top of all draws."""
+    if largest.shape[1] < FEWEST_WEIGHTS:
+        return jnp.full(len(largest), np.nan, largest.dtype)
+    length = min(tail_length(num_samples), largest.shape[1] // 5, _LONGEST_TAIL)
+    return jax.vmap(fit_tail)(lax.top_k(lax.stop_gradient(largest), length + 1)[0])[0]
+
+
+def tail_problems(
+    k: Float[Array, " term"],
+    share: Float[Array, " term"],
+    num_samples: Any,
+    name_of: Callable[[Array], Any],
+    advice: str,
+) -> tuple[Problem, ...]:
+    """`share` is that of each term's variance which comes from its most extreme draw."""
+    chance = _CHANCE_SHARE / num_samples
+    is_heavy = (k > _HEAVY_K) & (
+        share > jnp.maximum(_HEAVY_SHARE, jnp.minimum(chance, _DOMINANT_SHARE))
+    )
+    is_dominated = (share > jnp.maximum(_DOMINANT_SHARE, chance)) & ~is_heavy.any()
+    heavy, dominated = jnp.argmax(is_heavy), jnp.argmax(is_dominated)
+    return (
+        doubtful(
+            is_heavy.any(),
+            "The tail of {name} is heavy (Pareto k = {k:.2f}, above 0.5). Its variance may be "
+            f"infinite, and the error far larger than stderr. {advice}",
+            name=name_of(heavy),
+            k=k[heavy],
+        ),
+        doubtful(
+            is_dominated.any(),
+            "One draw gives {share:.0%} of the variance of {name}, so stderr rests on too few. "
+            f"Use more samples. {advice}",
+            name=name_of(dominated),
+            share=share[dominated],
+        ),
+    )
+
+
+def value_problems(
+    value: Float[Array, " output"],
+    stderr: Float[Array, " output"],
+    is_all_zero: Bool[Array, " output"],
+    name_of: Callable[[Array], Any],
+) -> tuple[Problem, ...]:
+    is_broken = ~(jnp.isfinite(value) & jnp.isfinite(stderr))
+    return (
+        invalid(
+            is_broken.any(),
+            "{name} was NaN or infinite at some draw, or its sum overflowed. Check it at the edges "
+            "of its domain, or rescale it.",
+            name=name_of(jnp.argmax(is_broken)),
+        ),
+        doubtful(
+            (is_all_zero & ~is_broken).any(),
+            "{name} was zero at every draw, so its stderr of 0 means nothing. For a rare event, "
+            "use importance with a proposal that reaches it.",
+            name=name_of(jnp.argmax(is_all_zero)),
+        ),
+    )
+
+
+def blanked_if_invalid(estimate: E) -> E:
+    is_invalid = any_occurred(problem for problem in estimate.checks if problem.invalidates)
+    value, stderr = blank_if(is_invalid, (estimate.value, estimate.stderr))
+    return estimate.replace(value=value, stderr=stderr)

@@ -1,0 +1,71 @@
+"""Many draws from a user's distribution, at the speed of our own noise.
+
+A user's `sample(key)` calls `jax.random`, whose generator is slow on a CPU. So it gets keys of a
+generator that has the same bits, with the rounds written out.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import define_prng_impl
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.distributions import Distribution, as_distribution, example_key
+from jaxsample._core.functions import TracedFunction, trace_function
+from jaxsample.random._threefry import IMPLEMENTATION, encrypt, words
+
+
+def as_fast_distribution(name: str, value: Any) -> Distribution:
+    """`as_distribution`, for use with `draw_batch`."""
+    return as_distribution(name, value, trace_sampler)
+
+
+def trace_sampler(name: str, sample: Callable[..., PyTree], *examples: PyTree) -> TracedFunction:
+    """Trace `sample(key, *examples)` for default keys, which it sees as fast ones if it can."""
+
+    def with_fast_key(key: Array, *rest: PyTree) -> PyTree:
+        return sample(jax.random.wrap_key_data(jax.random.key_data(key), impl=_fused()), *rest)
+
+    try:
+        return trace_function(name, with_fast_key, example_key(), *examples)
+    except (NotImplementedError, TypeError, ValueError):
+        # `jax.random.poisson` insists on JAX's own generator. Any other error comes up again.
+        return trace_function(name, sample, example_key(), *examples)
+
+
+def draw_batch(sample: Callable[[Array], PyTree], key: Array, size: int) -> PyTree:
+    """`size` independent draws, along a first axis."""
+    high, low = encrypt(key, jnp.zeros((), np.uint32))
+
+    def draw(index: Array) -> PyTree:
+        # A cipher's neighbouring keys are as unrelated as any, and cost nothing to make.
+        return sample(jax.random.wrap_key_data(jnp.stack([high, low + index]), impl=IMPLEMENTATION))
+
+    return jax.vmap(draw)(lax.iota(np.uint32, size))
+
+
+@functools.cache
+def _fused() -> Any:
+    def as_key(data: Array) -> Array:
+        return jax.random.wrap_key_data(data, impl=IMPLEMENTATION)
+
+    def random_bits(data: Array, width: int, shape: tuple[int, ...]) -> Array:
+        high, low = words(as_key(data), tuple(shape))
+        if width == 64:
+            return (high.astype(np.uint64) << 32) | low.astype(np.uint64)
+        return (high ^ low).astype(f"uint{width}")
+
+    return define_prng_impl(
+        key_shape=(2,),
+        seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl=IMPLEMENTATION)),
+        split=lambda data, shape: jnp.stack(words(as_key(data), tuple(shape)), -1),
+        random_bits=random_bits,
+        fold_in=lambda data, index: jnp.stack(encrypt(as_key(data), jnp.uint32(index))),
+        name="jaxsample_threefry",
+        tag="fused",
+    )

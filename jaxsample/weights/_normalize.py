@@ -1,0 +1,72 @@
+"""Sums of log weights, at any offset."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxsample._core.arguments import as_real
+from jaxsample._core.platform import tuned_jit
+
+
+def normalize(log_weights: ArrayLike) -> Array:
+    """The weights as probabilities."""
+    return _normalize(as_log_weights("log_weights", log_weights))
+
+
+def log_normalize(log_weights: ArrayLike) -> Array:
+    """The logarithms of the probabilities."""
+    return _log_normalize(as_log_weights("log_weights", log_weights))
+
+
+def log_mean(log_weights: ArrayLike) -> Array:
+    """The log of the mean weight, which estimates a normalising constant; -inf if all are zero."""
+    return _log_mean(as_log_weights("log_weights", log_weights))
+
+
+def ess(log_weights: ArrayLike) -> Array:
+    """The effective sample size, (Σw)² / Σw² (Kong, 1992).
+
+    >>> print(f"{ess(jnp.log(jnp.array([0.7, 0.1, 0.1, 0.1]))):.3f}")
+    1.923
+    """
+    return _ess(as_log_weights("log_weights", log_weights))
+
+
+def as_log_weights(name: str, value: Any) -> Array:
+    array = as_real(name, value)
+    if not array.ndim or not array.shape[-1]:
+        raise ValueError(f"{name} must have one or more along its last axis; got {array.shape}.")
+    return array
+
+
+def shifted(log_weights: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+    """With the largest at 0. A row that is not valid gets a NaN."""
+    return log_weights - lax.stop_gradient(log_weights.max(-1, keepdims=True))
+
+
+@tuned_jit()
+def _normalize(log_weights: Array) -> Array:
+    weights = jnp.exp(shifted(log_weights))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@tuned_jit()
+def _log_normalize(log_weights: Array) -> Array:
+    relative = shifted(log_weights)
+    return relative - jnp.log(jnp.exp(relative).sum(-1, keepdims=True))
+
+
+@tuned_jit()
+def _log_mean(log_weights: Array) -> Array:
+    top = lax.stop_gradient(log_weights.max(-1))
+    top = jnp.where(top == -jnp.inf, 0, top)
+    return top + jnp.log(jnp.exp(log_weights - top[..., None]).mean(-1))
+
+
+@tuned_jit()
+def _ess(log_weights: Array) -> Array:
+    weights = jnp.exp(shifted(log_weights))
+    size = weights.sum(-1) ** 2 / (weights**2).sum(-1)
+    return jnp.clip(size, 1, weights.shape[-1])
