@@ -5,7 +5,7 @@ import platform
 
 import jax
 
-from benchmarks import chains, decoding, efficiency, noise
+from benchmarks import chains, decoding, direct, efficiency, noise
 from benchmarks.harness import is_installed
 
 SUITES = {
@@ -17,6 +17,8 @@ SUITES = {
     "cold_start": efficiency.cold_start,
     "decoding": decoding.run,
     "decoding_sizes": decoding.sizes,
+    "direct": direct.run,
+    "direct_sizes": direct.sizes,
 }
 
 
@@ -26,7 +28,9 @@ def main() -> None:
     suites = parser.parse_args().suites or list(SUITES)
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(unknown)}")
-    packages = filter(is_installed, ("jax", "numpy", "numpyro", "blackjax", "transformers"))
+    packages = filter(
+        is_installed, ("jax", "numpy", "scipy", "numpyro", "blackjax", "transformers")
+    )
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"Python {platform.python_version()}, {versions}")
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores")

@@ -8,12 +8,14 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 
 import jaxsample as js
 from tests.helpers import KEY, assert_mean, compilations
 
 SHAPE = (64, 500)
+NORMAL = dist.Normal(0.0, 1.0)
 captured = types.SimpleNamespace(shift=None)
 
 
@@ -35,6 +37,53 @@ def chains(kernel):
         return jnp.where(result.ok, result.draws, jnp.nan)
 
     return Sampler(run)
+
+
+def inverted(key, shift):
+    captured.shift = shift
+    return js.direct.inverse_cdf(key, lambda u: u + captured.shift, SHAPE)
+
+
+def correlated(key, shape):
+    return js.direct.multivariate_normal(key, np.zeros(2), [[1, 0.5], [0.5, 1]], shape)[..., 1]
+
+
+def tabulated(key, shift):
+    captured.shift = shift
+    return js.direct.from_density(shifted_normal, -9, 14, num_cells=4096).sample(key, SHAPE)
+
+
+def rejected(key, shift):
+    captured.shift = shift
+    samples = js.direct.rejection(
+        key, shifted_normal, dist.Cauchy(0.0, 3.0), SHAPE[0] * SHAPE[1]
+    ).samples
+    return samples.reshape(SHAPE)
+
+
+def point_sets(function):
+    def run(key, shift):
+        return (
+            jax.vmap(lambda key: function(key, SHAPE[1])[:, 0])(jax.random.split(key, SHAPE[0]))
+            + shift
+        )
+
+    return Sampler(run, 0.5)
+
+
+def estimates(estimate):
+    """Each row is one estimate of the same mean, repeated."""
+
+    def run(key, shift):
+        captured.shift = shift
+        values = jax.vmap(lambda key: estimate(key).value)(jax.random.split(key, SHAPE[0]))
+        return jnp.broadcast_to(values[:, None], SHAPE)
+
+    return Sampler(run)
+
+
+def shifted_waves(x):
+    return jnp.sin(5 * x) + captured.shift
 
 
 def tokens(draw):
@@ -73,6 +122,42 @@ SAMPLERS = {
     "gumbel": noise(js.random.gumbel, np.euler_gamma),
     "integers": noise(lambda key, shape: js.random.integers(key, 0, 7, shape), 3.0),
     "bernoulli": noise(lambda key, shape: js.random.bernoulli(key, 0.2, shape), 0.2),
+    "inverse_cdf": Sampler(inverted, 0.5),
+    "direct.exponential": noise(lambda key, shape: js.direct.exponential(key, 2.0, shape), 0.5),
+    "cauchy": noise(lambda key, shape: jnp.arctan(js.direct.cauchy(key, shape=shape)), 0.0),
+    "box_muller": noise(js.direct.box_muller, 0.0),
+    "multivariate_normal": noise(correlated, 0.0),
+    "truncated_normal": Sampler(
+        lambda key, shift: js.direct.truncated_normal(key, shift - 1, shift + 1, SHAPE, loc=shift)
+    ),
+    "categorical": noise(lambda key, shape: js.direct.categorical(key, np.zeros(5), shape), 2.0),
+    "gumbel_max": noise(lambda key, shape: js.direct.gumbel_max(key, np.zeros(5), shape), 2.0),
+    "alias_table": noise(
+        lambda key, shape: js.direct.alias_table(np.zeros(5)).sample(key, shape), 2.0
+    ),
+    "without_replacement": noise(
+        lambda key, shape: js.direct.without_replacement(key, np.zeros((shape[0], 1001)), shape[1]),
+        500.0,
+    ),
+    "resample": noise(
+        lambda key, shape: (
+            js.weights.resample(key, np.zeros((shape[0], 1001)), num_samples=shape[1]).indices
+        ),
+        500.0,
+    ),
+    "from_density": Sampler(tabulated),
+    "rejection": Sampler(rejected),
+    "qmc.stratified": point_sets(js.qmc.stratified),
+    "latin_hypercube": point_sets(js.qmc.latin_hypercube),
+    "sobol": point_sets(js.qmc.sobol),
+    "integrate": estimates(lambda key: js.estimate.integrate(key, shifted_waves, -0.5, 0.5, 500)),
+    "expectation": estimates(lambda key: js.estimate.expectation(key, shifted_waves, NORMAL, 500)),
+    "importance": estimates(
+        lambda key: js.estimate.importance(key, shifted_waves, NORMAL, NORMAL, 500)
+    ),
+    "estimate.stratified": estimates(
+        lambda key: js.estimate.stratified(key, shifted_waves, [NORMAL] * 2, [0.5, 0.5], 500)
+    ),
     "decoding.sample": tokens(lambda key, x: js.decoding.sample(key, x, top_p=0.9).tokens),
     "decoding.verify": tokens(verified),
     "decoding.generate": tokens(generated),

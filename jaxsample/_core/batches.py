@@ -15,10 +15,14 @@ _WIDEST = 16
 
 def batch_size(*functions: TracedFunction) -> int:
     """A power of two, smaller for functions that make large arrays from one draw."""
-    widest = max(size for f in functions for size in _sizes(f.program.jaxpr))
-    widest = max(widest, *(size for f in functions for size in _argument_sizes(f)), 1)
+    widest = widest_array(*functions)
     fitting = min(noise_block_size() // 2, _WIDEST * noise_block_size() // widest)
     return max(_FEWEST, 1 << max(fitting.bit_length() - 1, 0))
+
+
+def widest_array(*functions: TracedFunction) -> int:
+    """The size of the largest array that the functions take or make."""
+    return max(size for f in functions for size in (*_argument_sizes(f), *_sizes(f.program.jaxpr)))
 
 
 def _argument_sizes(function: TracedFunction) -> Iterator[int]:

@@ -90,6 +90,25 @@ def fused_sum_length(length: int) -> int:
     return math.gcd(length, 32) if on_cpu() and length > 32 else length
 
 
+def stored(values: R) -> R:
+    """The same values, computed once.
+
+    On a CPU, XLA would compute them again for each element that reads them, barrier or not. It
+    does not fuse across a branch that it cannot foresee.
+    """
+    values = jax.lax.optimization_barrier(values)
+    if not on_cpu():
+        return values
+    unforeseen = jax.lax.optimization_barrier(jnp.array(True))
+    return jax.lax.cond(unforeseen, lambda: values, lambda: jax.tree.map(jnp.zeros_like, values))
+
+
+def top_k(values: Array, k: int) -> tuple[Array, Array]:
+    """`lax.top_k`. Unless both its outputs are used whole, a CPU sorts all the values instead."""
+    largest, places = stored(jax.lax.top_k(values, k))
+    return largest, places
+
+
 def short_loop(num_turns: int, body: Callable[[Array, R], R], start: R) -> R:
     """A few turns of `body(turn, value)`, unrolled on an accelerator to save launches.
 

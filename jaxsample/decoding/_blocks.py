@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsample._core.arguments import working_dtype
+from jaxsample._core.platform import top_k
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._faults import Fault, fault_if, first_fault
 
@@ -111,4 +112,4 @@ class Blocks(Struct):
 
 def _top_places(values: Array, k: int) -> Array:
     # `top_k` would rank 0.0 above -0.0.
-    return lax.top_k(jnp.where(values == 0, 0, values), k)[1]
+    return top_k(jnp.where(values == 0, 0, values), k)[1]

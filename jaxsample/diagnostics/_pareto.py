@@ -5,10 +5,9 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.platform import top_k, tuned_jit
 from jaxsample.weights._normalize import as_log_weights, shifted
 
 FEWEST_WEIGHTS = 25
@@ -58,7 +57,7 @@ def fit_tail(largest: Float[Array, " n"]) -> tuple[Float[Array, ""], Float[Array
 
 def smooth(log_weights: Float[Array, " n"]) -> tuple[Float[Array, " n"], Float[Array, ""]]:
     n, relative = tail_length(len(log_weights)), shifted(log_weights)
-    logs, places = lax.top_k(relative, n + 1)
+    logs, places = top_k(relative, n + 1)
     k, scale = fit_tail(jnp.exp(logs))
     log_beyond = np.log((np.arange(n) + 0.5) / n).astype(logs.dtype)
     quantiles = jnp.exp(logs[-1]) + scale * jnp.expm1(-k * log_beyond) / k

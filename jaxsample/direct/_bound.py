@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxsample import random
+from jaxsample._core.platform import top_k
 from jaxsample._core.struct import Struct
 from jaxsample.direct._proposals import Pair, log_ratio, nudge, spread_of
 
@@ -41,7 +42,7 @@ def find_bound(key: Array, pair: Pair, pilot: PyTree) -> Bound:
         return jax.tree.map(lambda leaf: leaf[places], points)
 
     centre, spread = spread_of(pilot)
-    pilot_scores, best = lax.top_k(score(pilot), _CLIMBERS)
+    pilot_scores, best = top_k(score(pilot), _CLIMBERS)
 
     def climb(turn: Array, climbers: PyTree) -> PyTree:
         size_key, nudge_key = random.split(random.fold_in(key, turn))

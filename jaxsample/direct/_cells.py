@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxsample._core.batches import batch_size
 from jaxsample._core.functions import TracedFunction
+from jaxsample._core.platform import stored, top_k
 from jaxsample._core.struct import Struct
 
 # Squares of points out to here are finite in float32.
@@ -41,7 +42,7 @@ class Cells(Struct):
 
     @classmethod
     def between(cls, log_density: TracedFunction, left: Array, right: Array) -> Self:
-        points = _divide(left, right, 4)
+        points = stored(_divide(left, right, 4))
         logs = _evaluate(log_density, points)
         # A pole counts as zero at its one point; refining then closes in on it.
         is_infinite = (logs[1:4] == np.inf).all(0) & (points[1] < points[3])
@@ -107,8 +108,8 @@ def cut_into_cells(
     added = num_split * (_PIECES - 1)
 
     def split_worst(turn: Array, cells: Cells) -> Cells:
-        _, worst = lax.top_k(cells.urgency, num_split)
-        edges = _divide(cells.left[worst], cells.right[worst], _PIECES)
+        _, worst = top_k(cells.urgency, num_split)
+        edges = stored(_divide(cells.left[worst], cells.right[worst], _PIECES))
         pieces = Cells.between(log_density, edges[:-1].ravel(), edges[1:].ravel())
         places = jnp.concatenate([worst, num_scanned + turn * added + jnp.arange(added)])
         return jax.tree.map(lambda old, new: old.at[places].set(new), cells, pieces)
@@ -151,6 +152,6 @@ def _divide(left: Array, right: Array, pieces: int) -> Float[Array, "edge n"]:
 
 def _evaluate(log_density: TracedFunction, points: Array) -> Array:
     size = min(batch_size(log_density), points.size)
-    batches = jnp.resize(points, (-(-points.size // size), size))
+    batches = jnp.pad(points.ravel(), (0, -points.size % size), mode="edge").reshape(-1, size)
     logs = lax.map(jax.vmap(log_density), batches).astype(points.dtype)
     return logs.ravel()[: points.size].reshape(points.shape)

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from jaxsample import random
 from jaxsample._core.arguments import Shape, as_count, as_key, require, shape_for
 from jaxsample._core.compensated import two_sum
-from jaxsample._core.platform import noise_block_size, tuned_jit
+from jaxsample._core.platform import noise_block_size, top_k, tuned_jit
 from jaxsample.weights._normalize import as_log_weights, shifted
 from jaxsample.weights._shares import Shares
 
@@ -103,8 +103,8 @@ def _without_replacement(key: Array, logits: Array, count: int) -> Array:
     logits = lax.stop_gradient(logits)
     noise = random.gumbel(key, logits.shape, logits.dtype)
     # Measured from the last logit that could be chosen, no contested one rounds its noise away.
-    last = lax.top_k(logits, count)[0][..., -1:]
-    _, chosen = lax.top_k(logits - last + noise, count)
+    last = top_k(logits, count)[0][..., -1:]
+    _, chosen = top_k(logits - last + noise, count)
     high, low = two_sum(*(jnp.take_along_axis(terms, chosen, -1) for terms in (logits, noise)))
     *_, in_order = lax.sort((-high, -low, chosen), num_keys=2)
     return jnp.where(_is_valid(logits)[..., None] & (last > -np.inf), in_order, -1)

@@ -20,8 +20,9 @@ from jaxsample._core.arguments import (
     require,
     shape_for,
 )
+from jaxsample._core.batches import widest_array
 from jaxsample._core.functions import TracedFunction, trace_function
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.platform import stored, tuned_jit
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._transforms import bits_to_exponential, bits_to_uniform, signed_tail
 
@@ -97,7 +98,9 @@ def _inverse_cdf(
         tail = jnp.abs(signed) / 2
         return jax.tree.map(lambda a, b: jnp.where(signed < 0, a, b), lower(tail), upper(tail))
 
-    draws = jax.vmap(draw)(fused_bits(key, (math.prod(shape),), dtype))
+    bits = fused_bits(key, (math.prod(shape),), dtype)
+    # The generator fuses well only with a function of single numbers.
+    draws = jax.vmap(draw)(bits if widest_array(lower, upper or lower) == 1 else stored(bits))
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), draws)
 
 

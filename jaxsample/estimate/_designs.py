@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxsample import random
 from jaxsample.estimate._average import Plan
-from jaxsample.estimate._stream import even_blocks
+from jaxsample.estimate._stream import block_width
 from jaxsample.qmc import _sobol
 from jaxsample.qmc._strata import grid_points, grid_within, hypercube_points
 from jaxsample.random._bits import fused_bits
@@ -28,11 +28,11 @@ Points = Float[Array, "dim replicate point"]
 def plan_for(method: str, count: int, dim: int, batch: int, stops_early: bool) -> Plan:
     """Use as many of `count` points as the method can, with at most `batch` in a block."""
     if method == "plain":
-        return Plan(1, count, even_blocks(count, batch)[1])
+        return Plan(1, count, block_width(count, batch))
     if method == "antithetic":
         replicates = min(4 * REPLICATES, count // 2)
         pairs = count // (2 * replicates)
-        width = 2 * even_blocks(pairs, batch // (2 * replicates))[1]
+        width = 2 * block_width(pairs, batch // (2 * replicates))
         return Plan(replicates, 2 * pairs, width, is_nested=True)
 
     widest = batch // (2 * REPLICATES)
@@ -43,7 +43,7 @@ def plan_for(method: str, count: int, dim: int, batch: int, stops_early: bool) -
         points = min(count // REPLICATES, widest if stops_early else _MOST_CELLS)
         points = math.prod(grid_within(points, dim)) if method == "stratified" else points
     passes = count // points // REPLICATES
-    width = even_blocks(points, widest)[1]
+    width = block_width(points, widest)
     return Plan(count // points // passes, points, width, passes, is_nested=method == "sobol")
 
 

@@ -17,7 +17,7 @@ from jaxsample._core.struct import Struct
 from jaxsample.estimate._average import Average, Plan
 from jaxsample.estimate._integrand import as_integrand
 from jaxsample.estimate._result import Estimate
-from jaxsample.estimate._stream import Tolerance, as_num_samples, even_blocks, run
+from jaxsample.estimate._stream import Tolerance, as_num_samples, block_width, run
 from jaxsample.random._draws import draw_batch, trace_sampler
 
 
@@ -53,7 +53,7 @@ def expectation(
     count = as_num_samples(num_samples, minimum=4)
     sample = trace_sampler("distribution's sample", as_sampler("distribution", distribution))
     integrand = as_integrand(f, sample.output)
-    plan = Plan(1, count, even_blocks(count, batch_size(sample, integrand.function))[1])
+    plan = Plan(1, count, block_width(count, batch_size(sample, integrand.function)))
     limit = Tolerance.checked(tolerance, relative_tolerance)
     estimate = run(Average(as_key(key), integrand, _Draws(sample), plan, limit), progress)
     announce(estimate)

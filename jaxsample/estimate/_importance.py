@@ -13,7 +13,7 @@ from jaxsample import random
 from jaxsample._core.arguments import as_key, as_real, require
 from jaxsample._core.batches import batch_size
 from jaxsample._core.distributions import as_pair, is_distribution
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.platform import stored, tuned_jit
 from jaxsample._core.problems import announce
 from jaxsample._core.rounding import coarse_density
 from jaxsample._core.struct import Struct, static
@@ -22,7 +22,7 @@ from jaxsample.diagnostics._pareto import smooth as smooth_tail
 from jaxsample.direct._proposals import Pair, as_target_and_proposal, log_ratio, support_problems
 from jaxsample.estimate._integrand import Integrand, as_integrand
 from jaxsample.estimate._result import Estimate
-from jaxsample.estimate._stream import Tolerance, as_num_samples, even_blocks, first_of, run
+from jaxsample.estimate._stream import Tolerance, as_num_samples, block_width, first_of, run
 from jaxsample.estimate._verdict import blanked_if_invalid
 from jaxsample.estimate._weighted import Figures, WeightedSums
 
@@ -90,7 +90,7 @@ def importance(
         pair,
         Tolerance.checked(tolerance, relative_tolerance),
         count,
-        even_blocks(count, batch_size(*functions))[1],
+        block_width(count, batch_size(*functions)),
         not is_distribution(target) if self_normalize is None else bool(self_normalize),
     )
     if smooth or keep_samples:
@@ -165,7 +165,7 @@ class _Importance(Struct):
         if last := self.num_samples % self.width:
             count = jnp.where(block == self.num_blocks - 1, last, self.width)
             counted = first_of(self.width, count, sums.log_scale.dtype)
-        return sums.add(*self.draw(block)[1:], counted)
+        return sums.add(*stored(self.draw(block)[1:]), counted)
 
     def is_done(self, sums: WeightedSums) -> Array:
         assert self.tolerance is not None

@@ -19,6 +19,7 @@ from jaxsample._core.arguments import (
     shape_for,
 )
 from jaxsample._core.batches import batch_size
+from jaxsample._core.platform import stored
 from jaxsample._core.problems import Problem, announce, doubtful, invalid
 from jaxsample._core.rounding import USE_FLOAT64
 from jaxsample._core.struct import Struct, static
@@ -49,7 +50,8 @@ class _Box(Struct):
         return np.finfo(shares.dtype).eps * lax.stop_gradient(shares.max())
 
     def points(self, key: Array, plan: Plan, block: Array) -> Array:
-        unit = DESIGNS[self.method](key, plan, block, self.lower.size, self.lower.dtype)
+        # Fused into a function that slices and stacks, the generator can take JAX 0.10 for ever.
+        unit = stored(DESIGNS[self.method](key, plan, block, self.lower.size, self.lower.dtype))
         lower, widths = self.lower[..., None], self.widths[..., None]
         return lower + widths * unit.reshape(*self.lower.shape, -1)
 

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxsample._core.compensated import two_sum
+from jaxsample._core.platform import fused_sum_length, stored
 from jaxsample._core.struct import Struct
 
 
@@ -38,18 +39,21 @@ class Moments(Struct):
         def weigh(terms: Array) -> Array:
             return terms if weights is None else weights * terms
 
+        # XLA would fuse short sums into each other, and repeat the first for each term of the next.
+        once = stored if fused_sum_length(values.shape[-1]) == values.shape[-1] else lambda x: x
+        values = once(values)
         total = values.shape[-1] if weights is None else weights.sum(-1)
         mass = jnp.full(values.shape[:-1], total, values.dtype)
         divisor = jnp.where(mass == 0, 1, mass)
-        high = lax.stop_gradient(weigh(values).sum(-1) / divisor)
+        high = once(lax.stop_gradient(weigh(values).sum(-1) / divisor))
         offsets = values - high[..., None]
         low = weigh(offsets).sum(-1) / divisor
         sizes = lax.stop_gradient(jnp.abs(offsets) * (1 if weights is None else jnp.sqrt(weights)))
-        peak = sizes.max(-1)
+        peak = once(sizes.max(-1))
         unit = jnp.where(peak > np.finfo(peak.dtype).tiny, peak, 1)
         squares = jnp.square(sizes * (1 / unit[..., None])).sum(-1) / divisor
         sd = unit * jnp.sqrt(jnp.maximum(squares - (low / unit) ** 2, 0))
-        return cls(mass, high, low, lax.stop_gradient(sd), peak)
+        return once(cls(mass, high, low, lax.stop_gradient(sd), peak))
 
     @property
     def mean(self) -> Array:

@@ -1,5 +1,6 @@
 """The one driver of the estimators: blocks of draws folded into a state of fixed size."""
 
+import functools
 from typing import Any, Protocol, Self
 
 import jax
@@ -79,10 +80,15 @@ def as_num_samples(num_samples: Any, minimum: int) -> int:
     return as_count("num_samples", num_samples, minimum, _MOST_SAMPLES)
 
 
-def even_blocks(count: int, largest: int) -> tuple[int, int]:
-    """The number and size of blocks that hold `count` draws, the last with little to spare."""
-    num_blocks = -(-count // largest)
-    return num_blocks, -(-count // num_blocks)
+@functools.lru_cache
+def block_width(count: int, largest: int) -> int:
+    """A width that divides `count`, which spares masking; or else leaves little to mask."""
+    fewest = -(-count // largest)
+    if count <= largest:
+        return count
+    widths = np.arange(largest, largest // 2, -1)
+    dividing = widths[count % widths == 0]
+    return int(dividing[0]) if len(dividing) else -(-count // fewest)
 
 
 def first_of(size: int, count: ArrayLike, dtype: np.dtype) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxsample._core.platform import top_k
 from jaxsample._core.problems import Problem, any_occurred, blank_if, doubtful, invalid
 from jaxsample._core.struct import Struct, static
 from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS, fit_tail, tail_length
@@ -40,7 +41,7 @@ def tail_shape(largest: Float[Array, "term lane"], num_samples: int) -> Float[Ar
     if largest.shape[1] < FEWEST_WEIGHTS:
         return jnp.full(len(largest), np.nan, largest.dtype)
     length = min(tail_length(num_samples), largest.shape[1] // 5, _LONGEST_TAIL)
-    return jax.vmap(fit_tail)(lax.top_k(lax.stop_gradient(largest), length + 1)[0])[0]
+    return jax.vmap(fit_tail)(top_k(lax.stop_gradient(largest), length + 1)[0])[0]
 
 
 def tail_problems(

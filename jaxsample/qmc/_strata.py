@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, UInt32
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, as_wide_dtype
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.platform import stored, tuned_jit
 from jaxsample.random._bits import fused_bits
 
 MOST_POINTS = 2**28
@@ -74,7 +74,7 @@ def grid_points(
         for axis, size in enumerate(cells)
         if size > 1
     ]
-    lines = jnp.stack([0 * index, *along])
+    lines = stored(jnp.stack([0 * index, *along]))
     sizes = np.array(cells).reshape(-1, *[1] * (noise.ndim - 1))
     line_of_axis = np.cumsum(sizes > 1) * (sizes.ravel() > 1)
     return _inside(lines[line_of_axis].reshape(*sizes.shape[:-1], -1), sizes, noise)
@@ -132,6 +132,8 @@ def _shuffled(key: Array, index: Array, count: int, shape: tuple[int, ...]) -> A
     )
     salts = random.bits(salt_key, (_SHUFFLE_ROUNDS, 2, *shape, 1), np.float32)
 
+    pivots, salts = stored((pivots, salts))
+
     def partner(pivot: Array, x: Array) -> Array:
         return pivot - x + jnp.where(pivot < x, np.uint32(count), 0)
 
@@ -144,4 +146,4 @@ def _shuffled(key: Array, index: Array, count: int, shape: tuple[int, ...]) -> A
 
     # The first reflection alone makes each point's place exactly uniform.
     start = partner(pivots[0], jnp.minimum(index, count - 1))
-    return lax.scan(swap_or_not, start, (pivots[1:], salts), unroll=4)[0]
+    return lax.scan(swap_or_not, start, (pivots[1:], salts))[0]

@@ -17,6 +17,7 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.distributions import Distribution, as_distribution, example_key
 from jaxsample._core.functions import TracedFunction, trace_function
+from jaxsample._core.platform import stored
 from jaxsample.random._threefry import IMPLEMENTATION, encrypt, words
 
 
@@ -46,7 +47,7 @@ def draw_batch(sample: Callable[[Array], PyTree], key: Array, size: int) -> PyTr
         # A cipher's neighbouring keys are as unrelated as any, and cost nothing to make.
         return sample(jax.random.wrap_key_data(jnp.stack([high, low + index]), impl=IMPLEMENTATION))
 
-    return jax.vmap(draw)(lax.iota(np.uint32, size))
+    return stored(jax.vmap(draw)(lax.iota(np.uint32, size)))
 
 
 @functools.cache
@@ -57,15 +58,16 @@ def _fused() -> Any:
     def random_bits(data: Array, width: int, shape: tuple[int, ...]) -> Array:
         high, low = words(as_key(data), tuple(shape))
         if width == 64:
-            return (high.astype(np.uint64) << 32) | low.astype(np.uint64)
-        return (high ^ low).astype(f"uint{width}")
+            return stored((high.astype(np.uint64) << 32) | low.astype(np.uint64))
+        # Stored, as the user's code may slice them, and XLA would redo the rounds for each slice.
+        return stored((high ^ low).astype(f"uint{width}"))
 
     return define_prng_impl(
         key_shape=(2,),
         seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl=IMPLEMENTATION)),
-        split=lambda data, shape: jnp.stack(words(as_key(data), tuple(shape)), -1),
+        split=lambda data, shape: jnp.stack(stored(words(as_key(data), tuple(shape))), -1),
         random_bits=random_bits,
-        fold_in=lambda data, index: jnp.stack(encrypt(as_key(data), jnp.uint32(index))),
+        fold_in=lambda data, index: jnp.stack(stored(encrypt(as_key(data), jnp.uint32(index)))),
         name="jaxsample_threefry",
         tag="fused",
     )

@@ -1,0 +1,30 @@
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["decoding", "direct", "estimates"])
+def test_a_pages_code_runs_and_is_ok(page):
+    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    blocks, names = re.findall(r"```python\n(.*?)```", text, re.DOTALL), {}
+    assert blocks
+    for block in blocks:
+        exec(block, names)
+        assert names["result"].ok.all()
+
+
+@pytest.mark.parametrize(
+    "module", ["decoding._sample", "qmc._sobol", "weights._normalize", "weights._resample"]
+)
+def test_the_docstrings_examples(module):
+    outcome = doctest.testmod(
+        importlib.import_module(f"jaxsample.{module}"), extraglobs={"jax": jax, "jnp": jnp}
+    )
+    assert outcome.attempted
+    assert not outcome.failed
