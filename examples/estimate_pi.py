@@ -42,7 +42,8 @@ def main() -> None:
         errors = np.sqrt(np.mean((values - np.pi) ** 2, 1))
         slope = np.polyfit(np.log(SIZES), np.log(errors), 1)[0]
         print(
-            f"{method:16} pi = {values[-1, 0]:.5f} +- {stated[-1, 0]:.5f}; error falls as n^{slope:.2f}"
+            f"{method:16} pi = {values[-1, 0]:.5f} +- {stated[-1, 0]:.5f}; "
+            f"error falls as n^{slope:.2f}"
         )
         (line,) = axes.loglog(SIZES, errors, "o", label=method)
         axes.loglog(SIZES, stated.mean(1), color=line.get_color())

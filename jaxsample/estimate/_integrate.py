@@ -50,7 +50,7 @@ class _Box(Struct):
         return np.finfo(shares.dtype).eps * lax.stop_gradient(shares.max())
 
     def points(self, key: Array, plan: Plan, block: Array) -> Array:
-        # Fused into a function that slices and stacks, the generator can take JAX 0.10 for ever.
+        # Stored, or the generator would run again for each coordinate that f reads.
         unit = stored(DESIGNS[self.method](key, plan, block, self.lower.size, self.lower.dtype))
         lower, widths = self.lower[..., None], self.widths[..., None]
         return lower + widths * unit.reshape(*self.lower.shape, -1)
