@@ -192,6 +192,7 @@ def test_changed_data_are_used_and_compile_nothing(sampler):
     assert_mean(draws, sampler.mean + 3)
 
 
+@pytest.mark.slow
 def test_under_jit_and_vmap(sampler):
     shifts = jnp.array([0.0, 5.0])
     draws = jax.jit(jax.vmap(sampler.run))(jax.random.split(KEY), shifts)

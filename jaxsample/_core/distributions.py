@@ -68,6 +68,9 @@ def as_pair(name: str, value: Any) -> tuple[Callable[[Array], Any], Callable[[An
 
     def log_prob(x: Any) -> Array:
         log_density = value[1](x) if is_pair else value.log_prob(x)
+        if support is None and type(value).__name__ == "Bernoulli":
+            # Distrax's gives any number a finite log probability.
+            return jnp.where((x == 0) | (x == 1), log_density, -jnp.inf)
         # NumPyro drops its own check of the support when a distribution passes through jit.
         return log_density if support is None else jnp.where(support(x), log_density, -jnp.inf)
 

@@ -19,6 +19,7 @@ from jaxsample._core.arguments import (
     is_finite,
     require,
 )
+from jaxsample._core.distributions import as_pair, is_distribution
 from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.problems import Checked, announce, any_occurred, doubtful, invalid
@@ -82,7 +83,7 @@ def from_density(
     from zero. The sampler is not differentiable in the density's parameters.
 
     Args:
-        log_density: a function of one number.
+        log_density: a function of one number, or a distribution.
         tolerance: the error in probability above which the sampler is reported as doubtful.
         near: places to scan around closely.
         num_cells: the table's size, all of which is used to make the error small.
@@ -95,6 +96,8 @@ def from_density(
     require(tolerance > 0, "tolerance must be positive; got {given}.", given=tolerance)
     count = as_count("num_cells", num_cells, minimum=2**10, maximum=2**22)
     x = jax.ShapeDtypeStruct((), jnp.result_type(lower, upper))
+    if is_distribution(log_density):
+        _, log_density = as_pair("log_density", log_density)
     traced = trace_function("log_density", log_density, x)
     require_scalar("log_density", traced)
     lower, upper, near = (value.astype(x.dtype) for value in (lower, upper, near.ravel()))
@@ -151,8 +154,8 @@ def _build(
     too_rough = doubtful(
         error > tolerance,
         "The CDF's error is about {error:.1e}, above the tolerance, and is largest at x = {x:.7g}. "
-        "If the density has much detail, raise num_cells. If it has a pole there, move the pole "
-        f"to zero, {USE_FLOAT64}",
+        "If that is far from the mass, give closer bounds. If the density has much detail, raise "
+        f"num_cells. If it has a pole there, move the pole to zero, {USE_FLOAT64}",
         error=error,
         x=cells.left[jnp.argmax(jnp.abs(mass_errors) + shape_errors)],
     )

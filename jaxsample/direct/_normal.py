@@ -24,9 +24,9 @@ from jaxsample._core.platform import matmul, tuned_jit
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._transforms import bits_to_exponential
 
-# How far rounding in float32 may leave a correlation matrix from symmetric and semi-definite.
+# How far rounding may leave a correlation matrix from symmetric and semi-definite.
 _ASYMMETRY = 1e-4
-_NEGATIVE_SHARE = 1e-5
+_NEGATIVE_ROUNDINGS = 100
 
 
 def box_muller(key: Array, shape: int | Sequence[int] = (), dtype: DTypeLike = float) -> Array:
@@ -109,9 +109,10 @@ def _factorise(
 
     def by_eigenvectors() -> tuple[Array, Array]:
         values, vectors = jnp.linalg.eigh(jnp.where(is_definite, harmless, correlation))
-        is_positive = values > 4 * np.finfo(values.dtype).eps * values[-1]
+        eps = np.finfo(values.dtype).eps
+        is_positive = values > 4 * eps * values[-1]
         roots = jnp.sqrt(jnp.where(is_positive, values, 1)) * is_positive
-        return vectors * roots, values[0] >= -_NEGATIVE_SHARE * values[-1]
+        return vectors * roots, values[0] >= -_NEGATIVE_ROUNDINGS * eps * values[-1]
 
     root, is_semidefinite = lax.cond(is_definite, by_cholesky, by_eigenvectors)
     is_semidefinite &= (varies[:, None] | (covariance == 0)).all()

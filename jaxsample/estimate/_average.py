@@ -15,6 +15,7 @@ from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import Tolerance, first_of
 from jaxsample.estimate._verdict import (
     blanked_if_invalid,
+    never_varied,
     tail_problems,
     tail_shape,
     value_problems,
@@ -105,22 +106,26 @@ class Average(Struct):
             weights = first_of(plan.width, plan.count_in(block), values.dtype)
             values = jnp.where(weights > 0, values, 0)
         largest = jnp.maximum(state.largest, jnp.abs(lax.stop_gradient(values)))
-        return State(state.moments.merged(Moments.of(values, weights)), largest, block + 1)
+        return State(
+            state.moments.merged(Moments.of(values, weights)), largest, state.num_blocks + 1
+        )
 
     def is_done(self, state: State) -> Array:
         assert self.tolerance is not None
-        value, stderr, _ = self._estimate(state.moments)
+        value, stderr, _ = self._estimate(state)
         is_settled = self.tolerance.is_met(value, stderr) | jnp.isnan(value).any()
         return self.plan.is_balanced(state.num_blocks) & is_settled
 
     def finish(self, state: State) -> Estimate:
-        value, stderr, share = self._estimate(state.moments)
+        value, stderr, share = self._estimate(state)
         largest = state.largest.reshape(self.f.size, -1)
         count = state.moments.mass[0].sum() if self.may_stop_early else float(self.plan.num_samples)
         k = tail_shape(largest, self.plan.num_samples)
+        is_constant = (state.moments.pooled().sd == 0) & (value != 0)
         checks = (
             *self.source.problems(),
             *value_problems(value, stderr, largest.max(1) == 0, self.f.label),
+            never_varied(is_constant & self.f.is_discrete, self.f.label),
             *tail_problems(k, share, count, self.f.label, _ADVICE),
             *([] if self.tolerance is None else [self.tolerance.problem(value, stderr)]),
         )
@@ -129,14 +134,23 @@ class Average(Struct):
         )
         return blanked_if_invalid(estimate)
 
-    def _estimate(self, moments: Moments) -> tuple[Float[Array, " output"], Array, Array]:
+    def _estimate(self, state: State) -> tuple[Float[Array, " output"], Array, Array]:
         """The value, its standard error, and the share of the variance that one draw gives."""
-        every = moments.pooled()
+        moments, every = state.moments, state.moments.pooled()
         if self.plan.replicates == 1:
             sampling = standard_error(every.sd, every.mass)
         else:
             sampling = standard_error(moments.of_means().sd, self.plan.replicates)
+            # Every replicate can miss the same sliver beside a step, and then they all agree.
+            sliver = jnp.where(_has_plateau(state.largest), 2 * every.peak / every.mass, 0)
+            sampling = jnp.hypot(sampling, sliver)
         rounding = rounding_error(every) + self.source.resolution * every.sd
         stderr = lax.stop_gradient(self.source.volume * jnp.hypot(sampling, rounding))
         share = jnp.where(sampling > rounding, every.peak_share, 0)
         return self.source.volume * every.mean, stderr, share
+
+
+def _has_plateau(largest: Float[Array, "output replicate lane"]) -> Array:
+    """Whether f takes its largest size, or zero, on a whole region, as an indicator does."""
+    is_level = (largest == largest.max((1, 2), keepdims=True)) | (largest == 0)
+    return is_level.mean((1, 2)) > 0.25

@@ -28,6 +28,12 @@ class Integrand(Struct):
         real = [leaf.dtype for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
         return working_dtype(jnp.result_type(*real or [float]))
 
+    @property
+    def is_discrete(self) -> np.ndarray:
+        """For each output, whether it is an indicator or a count."""
+        leaves = jax.tree.leaves(self.function.output)
+        return np.concatenate([np.full(leaf.size, leaf.dtype.kind in "biu") for leaf in leaves])
+
     def __call__(self, points: PyTree, axis: int = 0) -> Float[Array, "output n"]:
         """The values at points that lie along `axis`."""
         values = jax.tree.leaves(jax.vmap(self.function, axis, -1)(points))

@@ -53,7 +53,11 @@ class _Box(Struct):
         # Stored, or the generator would run again for each coordinate that f reads.
         unit = stored(DESIGNS[self.method](key, plan, block, self.lower.size, self.lower.dtype))
         lower, widths = self.lower[..., None], self.widths[..., None]
-        return lower + widths * unit.reshape(*self.lower.shape, -1)
+        points = lower + widths * unit.reshape(*self.lower.shape, -1)
+        # Rounding must not land on a bound, where f may have a singularity.
+        fixed, start, stop = lax.stop_gradient((points, lower, lower + widths))
+        inside = jnp.clip(fixed, jnp.nextafter(start, stop), jnp.nextafter(stop, start))
+        return inside + (points - fixed)
 
     def problems(self) -> tuple[Problem, ...]:
         is_ordered = (self.widths >= 0).all()

@@ -18,13 +18,13 @@ from jaxsample._core.problems import announce, invalid
 from jaxsample._core.struct import Struct, static
 from jaxsample.estimate._expectation import as_sampler
 from jaxsample.estimate._integrand import Integrand, as_integrand
-from jaxsample.estimate._moments import Moments, rounding_error
+from jaxsample.estimate._moments import Moments, rounding_error, standard_error
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import first_of, run
 from jaxsample.estimate._verdict import (
     blanked_if_invalid,
-    tail_problems,
-    tail_shape,
+    few_draws,
+    is_beyond_chance,
     value_problems,
 )
 from jaxsample.random._draws import draw_batch, trace_sampler
@@ -121,7 +121,7 @@ def _allocate(sizes: Float[Array, " strata"], total: int) -> Int[Array, " strata
 
 
 class _Strata(Struct):
-    """Each block belongs to one stratum. The state is their moments, and each lane's largest."""
+    """Each block belongs to one stratum. The state is each stratum's moments."""
 
     key: Array
     f: Integrand
@@ -136,19 +136,17 @@ class _Strata(Struct):
     def num_blocks(self) -> int:
         return self.num_samples // self.width + len(self.counts)
 
-    def start(self) -> tuple[Moments, Array]:
-        moments = Moments.empty((len(self.counts), self.f.size), self.f.dtype)
-        return moments, jnp.zeros((self.f.size, self.width), self.f.dtype)
+    def start(self) -> Moments:
+        return Moments.empty((len(self.counts), self.f.size), self.f.dtype)
 
-    def add(self, state: tuple[Moments, Array], block: Array) -> tuple[Moments, Array]:
-        moments, largest = state
+    def add(self, moments: Moments, block: Array) -> Moments:
         num_blocks = -(-self.counts // self.width)
         ends = jnp.cumsum(num_blocks)
         stratum = jnp.minimum(jnp.searchsorted(ends, block, side="right"), len(ends) - 1).astype(
             np.int32
         )
         left = self.counts[stratum] - (block - (ends - num_blocks)[stratum]) * self.width
-        weights = first_of(self.width, left, largest.dtype)
+        weights = first_of(self.width, left, self.f.dtype)
         points = draw_batch(
             lambda key: self.sample(key, stratum), random.fold_in(self.key, block), self.width
         )
@@ -156,32 +154,30 @@ class _Strata(Struct):
         merged = jax.tree.map(lambda leaf: leaf[stratum], moments).merged(
             Moments.of(values, weights)
         )
-        sizes = lax.stop_gradient(jnp.abs(values) * self.shares[stratum] / self.counts[stratum])
-        moments = jax.tree.map(lambda leaf, new: leaf.at[stratum].set(new), moments, merged)
-        return moments, jnp.maximum(largest, sizes.astype(largest.dtype))
+        return jax.tree.map(lambda leaf, new: leaf.at[stratum].set(new), moments, merged)
 
     def is_done(self, state: PyTree) -> Array:
         return jnp.zeros((), bool)
 
-    def finish(self, state: tuple[Moments, Array]) -> tuple[StratifiedEstimate, Array]:
+    def finish(self, moments: Moments) -> tuple[StratifiedEstimate, Array]:
         """The estimate, and the shares of the draws that its spreads call for."""
-        moments, largest = state
-        shares = (self.shares / self.shares.sum())[:, None].astype(largest.dtype)
+        shares = (self.shares / self.shares.sum())[:, None].astype(self.f.dtype)
         value = (shares * moments.mean).sum(0)
         fixed = lax.stop_gradient(shares)
-        sampling = _norm(fixed * moments.sd / jnp.sqrt(moments.mass - 1))
+        errors = fixed * standard_error(moments.sd, moments.mass)
+        sampling = _norm(errors)
         rounding = (fixed * rounding_error(moments)).sum(0)
         stderr = jnp.hypot(sampling, rounding)
-        peak = (fixed * moments.peak / moments.mass).max(0)
-        share = jnp.where(sampling > rounding, (peak / sampling) ** 2, 0)
-        k = tail_shape(largest, self.num_samples)
+        # Each stratum is judged on its own count, if it gives a good part of the error.
+        matters = errors > jnp.maximum(sampling / 3, rounding)
+        share = moments.peak_share * (matters & is_beyond_chance(moments.peak_share, moments.mass))
+        is_zero = ((moments.mean == 0) & (moments.sd == 0)).all(0)
         checks = (
             invalid(
                 ~_is_distribution(self.shares), "probabilities must be positive and add up to 1."
             ),
-            *value_problems(value, stderr, largest.max(1) == 0, self.f.label),
-            # A stratum with few draws may rightly hold most of the variance.
-            *tail_problems(k, share, self.counts.min(), self.f.label, _ADVICE),
+            *value_problems(value, stderr, is_zero, self.f.label),
+            few_draws(share.max(0), self.f.label, _ADVICE),
         )
         value, stderr, means = map(self.f.unflatten, (value, stderr, moments.mean))
         estimate = StratifiedEstimate(

@@ -65,7 +65,7 @@ class Tolerance(Struct):
     def problem(self, value: Array, stderr: Array) -> Problem:
         worst = jnp.argmax(stderr / self._limit(value))
         return doubtful(
-            ~self.is_met(value, stderr),
+            (stderr > self._limit(value)).any(),
             "All of num_samples left stderr at {stderr:.2g}, against a tolerance of {limit:.2g}. "
             "Allow more samples, or, near 1e-7 of the value, turn on float64.",
             stderr=stderr[worst],

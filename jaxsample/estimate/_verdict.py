@@ -56,8 +56,8 @@ def tail_problems(
     is_heavy = (k > _HEAVY_K) & (
         share > jnp.maximum(_HEAVY_SHARE, jnp.minimum(chance, _DOMINANT_SHARE))
     )
-    is_dominated = (share > jnp.maximum(_DOMINANT_SHARE, chance)) & ~is_heavy.any()
-    heavy, dominated = jnp.argmax(is_heavy), jnp.argmax(is_dominated)
+    is_dominated = is_beyond_chance(share, num_samples) & ~is_heavy.any()
+    heavy = jnp.argmax(is_heavy)
     return (
         doubtful(
             is_heavy.any(),
@@ -66,13 +66,24 @@ def tail_problems(
             name=name_of(heavy),
             k=k[heavy],
         ),
-        doubtful(
-            is_dominated.any(),
-            "One draw gives {share:.0%} of the variance of {name}, so stderr rests on too few. "
-            f"Use more samples. {advice}",
-            name=name_of(dominated),
-            share=share[dominated],
-        ),
+        few_draws(jnp.where(is_dominated, share, 0), name_of, advice),
+    )
+
+
+def is_beyond_chance(share: Array, num_samples: Any) -> Array:
+    return share > jnp.maximum(_DOMINANT_SHARE, _CHANCE_SHARE / num_samples)
+
+
+def few_draws(
+    share: Float[Array, " term"], name_of: Callable[[Array], Any], advice: str
+) -> Problem:
+    """`share` is 0 for the terms that are in order."""
+    return doubtful(
+        (share > 0).any(),
+        "One draw gives {share:.0%} of the variance of {name}, so stderr rests on too few. Use "
+        f"more samples. {advice}",
+        name=name_of(jnp.argmax(share)),
+        share=share.max(),
     )
 
 
@@ -96,6 +107,15 @@ def value_problems(
             "use importance with a proposal that reaches it.",
             name=name_of(jnp.argmax(is_all_zero)),
         ),
+    )
+
+
+def never_varied(is_constant: Bool[Array, " output"], name_of: Callable[[Array], Any]) -> Problem:
+    return doubtful(
+        is_constant.any(),
+        "{name} was the same at every draw, so its stderr means nothing. If the other outcome is "
+        "rare, estimate that with importance.",
+        name=name_of(jnp.argmax(is_constant)),
     )
 
 

@@ -43,3 +43,8 @@ def test_a_batch_is_refused(family):
 def test_anything_else_is_refused():
     with pytest.raises(TypeError, match="proposal must be a NumPyro or Distrax"):
         as_distribution("proposal", jnp.sin)
+
+
+def test_a_distrax_bernoulli_has_only_two_outcomes():
+    coin = as_distribution("coin", distrax.Bernoulli(probs=0.5))
+    assert coin.log_prob(jnp.int32(1)) > coin.log_prob(jnp.int32(2)) == -jnp.inf

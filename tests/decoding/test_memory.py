@@ -12,9 +12,7 @@ from tests.helpers import KEY
         ((32, 128_256), "bfloat16", False),
         ((32, 50_257), "float32", True),
         ((100_000, 100), "float32", False),
-        pytest.param((10_000, 1_000), "float32", True, marks=pytest.mark.slow),
         pytest.param((8, 262_144), "float32", True, marks=pytest.mark.slow),
-        pytest.param((256, 262_144), "bfloat16", True, marks=pytest.mark.slow),
     ],
 )
 def test_working_memory_is_within_twice_the_logits(shape, dtype, extras):

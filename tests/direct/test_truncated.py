@@ -10,6 +10,7 @@ from tests.helpers import KEY, assert_follows, assert_mean
 
 N = 100_000
 INF = np.inf
+solve = jax.jit(jax.vmap(jax.value_and_grad(_quantile, (1, 2)), (0, None, None, None, None)))
 RANGES = [
     (-INF, INF),
     (-1, 2),
@@ -45,8 +46,7 @@ def test_quantiles_and_their_gradients_are_right_into_both_tails(lower, upper):
         np.r_[exact.ppf(tails), -stats.truncnorm(-upper, -lower).ppf(tails)],
     )
     signed = jnp.asarray(np.r_[-2 * tails, 2 * tails], "f")
-    solve = jax.vmap(jax.value_and_grad(_quantile, (1, 2)), (0, None, None, None, None))
-    found, (by_lower, by_upper) = jax.jit(solve)(signed, *jnp.array([lower, upper, 0, 1]))
+    found, (by_lower, by_upper) = solve(signed, *jnp.array([lower, upper, 0, 1]))
     np.testing.assert_allclose(
         found,
         x,

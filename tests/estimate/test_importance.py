@@ -59,6 +59,7 @@ def test_an_event_whose_square_would_underflow():
     assert abs(result.value - stats.norm.sf(11)) < 4 * result.stderr < 0.06 * result.value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [NORMAL, standard_normal], ids=["plain", "self-normalised"])
 def test_a_narrow_proposal_is_doubtful_until_it_is_defended(target):
     assert (

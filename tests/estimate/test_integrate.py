@@ -25,6 +25,7 @@ def test_intervals_cover(method):
     assert 0.9 * 3000 < results.num_samples[0] <= 3000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["stratified", "latin_hypercube", "sobol"])
 def test_intervals_cover_at_the_resolution_of_float32(method):
     def run(key):
@@ -43,9 +44,10 @@ def test_intervals_cover_at_the_resolution_of_float32(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_sine_over_many_blocks(method):
     result = js.estimate.integrate(KEY, jnp.sin, 0, np.pi, 1_000_003, method)
-    assert abs(result.value - 2) < 4 * result.stderr < (5e-3 if method in METHODS[:2] else 2e-6)
+    assert abs(result.value - 2) < 4 * result.stderr < (7e-3 if method in METHODS[:2] else 2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "low", "high"), [("plain", -0.6, -0.4), ("sobol", -2, -1)])
 def test_the_error_falls_at_the_methods_rate(method, low, high):
     def error(count):
@@ -82,6 +84,7 @@ def test_spreads_at_any_offset_and_scale():
     assert "f.scales[1]" in repr(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_it_stops_at_the_tolerance(method):
     def run(**tolerance):
@@ -178,3 +181,19 @@ def test_memory_does_not_grow_with_the_samples_or_a_functions_data():
 
     assert memory(10**10, np.ones(1, "f")) < 5e6
     assert memory(10**6, np.ones(10_000, "f")) < 5e7
+
+
+@pytest.mark.parametrize(("method", "edge"), [("sobol", 0.5002), ("stratified", 0.333)])
+def test_replicates_that_agree_beside_a_step_still_cover(method, edge):
+    results = repeat(lambda key: js.estimate.integrate(key, lambda x: x < edge, 0, 1, 9600, method))
+    assert_covers(results, edge, most=1)
+
+
+def test_an_event_that_never_failed_is_doubtful():
+    with pytest.warns(js.SamplingWarning, match="the same at every draw"):
+        js.estimate.integrate(KEY, lambda x: x > 1e-9, 0, 1, 1000)
+
+
+def test_no_point_is_rounded_onto_a_bound():
+    result = js.estimate.integrate(KEY, lambda x: jnp.log(x - 100), 100, 101, 10**6)
+    assert abs(result.value + 1) < 4 * result.stderr

@@ -62,3 +62,17 @@ def test_folds_are_random():
     assert_frequencies(np.asarray(folds[:, :2]) @ [3, 1], (1 - np.eye(3).ravel()) / 6)
     with pytest.raises(ValueError, match="NaN"):
         js.estimate.folds(KEY, [0, 1, np.nan], 2)
+
+
+def test_a_small_wide_stratum_covers_and_is_no_false_alarm():
+    strata = [dist.Normal(0.0, 1.0), dist.Normal(100.0, 300.0)]
+    results = repeat(
+        lambda key: js.estimate.stratified(key, lambda x: x, strata, [0.999, 0.001], 4000)
+    )
+    assert_covers(results, 0.1, alarms=0)
+
+
+def test_a_stratum_whose_error_rests_on_one_draw_is_doubtful():
+    strata = [dist.Cauchy(0.0, 1.0), dist.Normal(0.0, 1.0)]
+    with pytest.warns(js.SamplingWarning, match="One draw gives"):
+        js.estimate.stratified(KEY, lambda x: x**4, strata, [0.999, 0.001], 4000)

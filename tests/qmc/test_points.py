@@ -19,7 +19,7 @@ def test_every_point_stays_inside_its_stratum(count):
 
 
 def test_strata_finer_than_float32_stay_below_one():
-    points = js.qmc.stratified(KEY, 2 * 10**7 + 1)[:, 0]
+    points = js.qmc.stratified(KEY, 2**24 + 3)[:, 0]
     assert points.max() < 1
     assert (
         np.abs(np.asarray(points, float) - (np.arange(len(points)) + 0.5) / len(points)).max()
