@@ -1,5 +1,6 @@
 """Direct sampling, estimation and resampling, against NumPy, SciPy and BlackJAX."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -90,21 +91,22 @@ def importance(n: int) -> Race:
     return {"ours": ours, "NumPy": numpy}, _estimates(3**-0.5)
 
 
-def from_density(n: int) -> Race:
+def from_density(n: int, builds_once: bool = False) -> Race:
     class Density:
         def pdf(self, x: float) -> float:
             return np.exp(-x * x)
 
-    def ours(seed: int) -> jax.Array:
-        return js.direct.from_density(lambda x: -(x**2)).sample(key(seed), n)
+    def our_table() -> Any:
+        return js.direct.from_density(lambda x: -(x**2))
 
-    def scipy(seed: int) -> np.ndarray:
-        table = sampling.NumericalInversePolynomial(
-            Density(), center=0, u_resolution=1e-6, random_state=rng(seed)
-        )
-        return table.rvs(n)
+    def their_table() -> Any:
+        return sampling.NumericalInversePolynomial(Density(), center=0, u_resolution=1e-6)
 
-    return {"ours": ours, "SciPy": scipy}, _follows(stats.norm(scale=0.5**0.5))
+    ours, theirs = (functools.cache(f) if builds_once else f for f in (our_table, their_table))
+    return {
+        "ours": lambda seed: ours().sample(key(seed), n),
+        "SciPy": lambda seed: theirs().rvs(n, random_state=rng(seed)),
+    }, _follows(stats.norm(scale=0.5**0.5))
 
 
 def alias_table(n: int) -> Race:
@@ -181,6 +183,7 @@ JOBS = {
     "Rejection, accepting 30%": rejection,
     "`integrate`": integrate,
     "`importance`": importance,
+    "`from_density`, once built": functools.partial(from_density, builds_once=True),
     "`from_density`, with its set-up": from_density,
     "Alias table of 1,000, with its set-up": alias_table,
     "Truncated normal": truncated_normal,

@@ -50,13 +50,15 @@ class _Box(Struct):
         return np.finfo(shares.dtype).eps * lax.stop_gradient(shares.max())
 
     def points(self, key: Array, plan: Plan, block: Array) -> Array:
-        # Stored, or the generator would run again for each coordinate that f reads.
-        unit = stored(DESIGNS[self.method](key, plan, block, self.lower.size, self.lower.dtype))
+        unit = DESIGNS[self.method](key, plan, block, self.lower.size, self.lower.dtype)
+        if self.lower.size > 1:
+            # Or the generator would run again for each coordinate that f reads.
+            unit = stored(unit)
         lower, widths = self.lower[..., None], self.widths[..., None]
         points = lower + widths * unit.reshape(*self.lower.shape, -1)
         # Rounding must not land on a bound, where f may have a singularity.
         fixed, start, stop = lax.stop_gradient((points, lower, lower + widths))
-        inside = jnp.clip(fixed, jnp.nextafter(start, stop), jnp.nextafter(stop, start))
+        inside = jnp.clip(fixed, *stored((jnp.nextafter(start, stop), jnp.nextafter(stop, start))))
         return inside + (points - fixed)
 
     def problems(self) -> tuple[Problem, ...]:
