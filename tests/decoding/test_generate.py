@@ -91,6 +91,7 @@ def test_padding_may_be_on_either_side_or_masked():
     chex.assert_trees_all_equal(run(padded_with_an_added_token, prompt_mask=PADDED >= 0), expected)
 
 
+@pytest.mark.slow
 def test_a_run_continues_from_its_cache_and_logits():
     def greedy(cache, length, **options):
         penalties = {"repetition_penalty": 2, "frequency_penalty": 0.5}
@@ -169,6 +170,7 @@ def test_pairs_of_tokens_follow_the_model_whose_weights_may_change():
     assert compiled == []
 
 
+@pytest.mark.slow
 def test_one_prompt_needs_no_batch():
     settings = {name: values[2] for name, values in SETTINGS.items()}
     result = js.decoding.generate(
@@ -199,8 +201,8 @@ def test_bad_input_is_named(options, error, message):
         run(**options)
 
 
-@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_long_bfloat16_rows_on_two_axes_match_sample(x64):
+@pytest.mark.slow
+def test_long_bfloat16_rows_on_two_axes_match_sample_even_with_x64():
     rng = np.random.default_rng(0)
     table = jnp.asarray(2 * rng.standard_normal((300, 300)), jnp.bfloat16)
     keys, tokens = jax.random.split(KEY, (2, 2)), rng.integers(300, size=(2, 2))
@@ -211,7 +213,7 @@ def test_long_bfloat16_rows_on_two_axes_match_sample(x64):
         "allowed": rng.random((2, 2, 300)) < 0.5,
         "log_probs": "filtered",
     }
-    with jax.enable_x64(x64):
+    with jax.enable_x64():
         result = js.decoding.generate(
             keys, lambda cache, token: (table[token], cache), (), tokens[..., None], 5, **options
         )

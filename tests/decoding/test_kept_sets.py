@@ -65,7 +65,7 @@ def assert_keeps(log_probs, logits, setting):
         (128, "bfloat16"),
         (131, "float32"),
         (5_003, "float32"),
-        (70_001, "bfloat16"),
+        pytest.param(70_001, "bfloat16", marks=pytest.mark.slow),
         pytest.param(5_003, "float64", marks=pytest.mark.slow),
         pytest.param(151_937, "float16", marks=pytest.mark.slow),
         pytest.param(262_144, "float32", marks=pytest.mark.slow),

@@ -58,6 +58,7 @@ def test_equal_bfloat16_logits_are_equally_likely():
     assert_frequencies(draws(jnp.zeros(4096, jnp.bfloat16), 50_000), np.full(4096, 1 / 4096))
 
 
+@pytest.mark.slow
 def test_a_long_light_tail_keeps_its_mass():
     logits = np.full(WIDE, np.log(0.01 / (WIDE - 1)), "f")
     logits[0] = np.log(0.99)

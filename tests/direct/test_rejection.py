@@ -35,6 +35,7 @@ def test_the_bound_is_found_and_said_to_be_estimated():
     assert "estimated" in repr(result)
 
 
+@pytest.mark.slow
 def test_a_correlated_pytree_in_five_dimensions():
     covariance = 0.5 * np.eye(5) + 0.2
 
@@ -52,11 +53,13 @@ def test_a_correlated_pytree_in_five_dimensions():
     assert abs(result.log_normalizer) < 4 * result.log_normalizer_stderr
 
 
+@pytest.mark.slow
 def test_integers_from_a_proposal_that_needs_jaxs_own_keys():
     result = js.direct.rejection(KEY, dist.Binomial(10, 0.3), dist.Poisson(3.0), 20_000)
     assert_frequencies(result.samples, stats.binom.pmf(np.arange(11), 10, 0.3))
 
 
+@pytest.mark.slow
 def test_a_spike_that_the_pilot_missed_starts_the_run_again():
     def spiked(x):
         return jnp.where(abs(x - 0.5) < 0.6, jnp.log(jnp.where(x < 2e-6, 5.0, 1.0)), -jnp.inf)
@@ -93,6 +96,7 @@ def test_a_bound_that_is_too_low_is_reported_with_the_largest_ratio():
     ("target", "proposal"),
     [(CAUCHY, dist.Normal(0.0, 3.0)), (dist.Normal(0.1, 1.0), dist.Normal(0.0, 1.0))],
 )
+@pytest.mark.slow
 def test_a_ratio_with_no_bound_is_reported_for_every_key(target, proposal):
     results = jax.vmap(lambda key: js.direct.rejection(key, target, proposal, 100))(
         jax.random.split(KEY, 40)

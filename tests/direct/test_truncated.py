@@ -71,6 +71,7 @@ def test_known_means_and_a_gradient_far_out():
 @pytest.mark.parametrize(
     "parameters", [(1.0, 4.0, 0.5, 2.0), (-INF, -9.0, 1.0, 2.0), (0.0, INF, 3.0, 0.5)]
 )
+@pytest.mark.slow
 def test_gradients_in_all_four_parameters(parameters):
     def exact(lower, upper, loc, scale):
         return stats.truncnorm.mean((lower - loc) / scale, (upper - loc) / scale, loc, scale)

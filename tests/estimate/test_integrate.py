@@ -42,6 +42,7 @@ def test_intervals_cover_at_the_resolution_of_float32(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_sine_over_many_blocks(method):
     result = js.estimate.integrate(KEY, jnp.sin, 0, np.pi, 1_000_003, method)
     assert abs(result.value - 2) < 4 * result.stderr < (7e-3 if method in METHODS[:2] else 2e-6)
@@ -62,6 +63,7 @@ def test_the_error_falls_at_the_methods_rate(method, low, high):
     assert low < np.log(error(2**16) / error(2**9)) / np.log(2**7) < high
 
 
+@pytest.mark.slow
 def test_a_hundred_million_values_near_a_half(capsys):
     result = js.estimate.integrate(
         KEY, lambda x: 0.5 + 1e-3 * (x - 0.5), 0, 1, 10**8, progress=True
@@ -184,6 +186,7 @@ def test_memory_does_not_grow_with_the_samples_or_a_functions_data():
 
 
 @pytest.mark.parametrize(("method", "edge"), [("sobol", 0.5002), ("stratified", 0.333)])
+@pytest.mark.slow
 def test_replicates_that_agree_beside_a_step_still_cover(method, edge):
     results = repeat(lambda key: js.estimate.integrate(key, lambda x: x < edge, 0, 1, 9600, method))
     assert_covers(results, edge, most=1)

@@ -29,6 +29,7 @@ def test_intervals_cover_and_are_as_narrow_as_theory_says(allocation, stderr):
     assert (results.num_samples == 2000).all()
 
 
+@pytest.mark.slow
 def test_a_list_of_distributions_over_many_blocks():
     strata = [dist.Normal(0.0, 1.0), dist.Exponential(0.1), lambda key: jnp.float32(100)]
     result = js.estimate.stratified(
@@ -64,6 +65,7 @@ def test_folds_are_random():
         js.estimate.folds(KEY, [0, 1, np.nan], 2)
 
 
+@pytest.mark.slow
 def test_a_small_wide_stratum_covers_and_is_no_false_alarm():
     strata = [dist.Normal(0.0, 1.0), dist.Normal(100.0, 300.0)]
     results = repeat(
