@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxsample._core.arguments import is_concrete, working_dtype
+from jaxsample._core.arguments import Shape, is_concrete, is_finite, working_dtype
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._arguments import (
     Rule,
-    Shape,
     as_array,
     as_setting,
     as_token_ids,
@@ -23,7 +22,7 @@ from jaxsample.decoding._arguments import (
 from jaxsample.decoding._faults import Fault, fault_if, first_fault
 from jaxsample.decoding._tiles import in_tiles, tile_for_one_pass
 
-_FINITE = Rule(lambda penalty: abs(penalty) < np.inf, "finite")
+_FINITE = Rule(is_finite, "finite")
 _RULES = {
     "repetition_penalty": Rule(
         lambda r: (r > 1e-37) & (r < np.inf), "finite and above 0 (1 is none)"

@@ -14,9 +14,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
-from jaxsample._core.arguments import as_keys, is_concrete
-
-Shape = tuple[int, ...]
+from jaxsample._core.arguments import Shape, as_keys, is_concrete
 
 # Counts of tokens are held in float32.
 MOST_TOKENS = 2**24

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jaxsample._core.arguments import as_count, working_dtype
+from jaxsample._core.arguments import Shape, as_count, working_dtype
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample.decoding._adjustments import AdjustmentOptions, as_adjustments
 from jaxsample.decoding._arguments import (
     MOST_TOKENS,
-    Shape,
     as_array,
     as_logits,
     as_row_keys,

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxsample import random
-from jaxsample._core.loop import read_row
+from jaxsample._core.loop import read_row, take
 from jaxsample._core.platform import fused_sum_length, matmul, short_loop
 from jaxsample._core.sharding import varying
 from jaxsample._core.struct import Struct
@@ -74,8 +74,8 @@ def shortlist(row: Blocks, top_k: Int[Array, ""]) -> Shortlist:
     flags = (logits >= floor) & is_block[:, None]
     words = jnp.where(flags, _BITS[: flags.shape[1]], 0).sum(1, dtype=np.uint32)
     word, bit, is_token, tokens_fit = _set_bits(words, _MOST_TOKENS)
-    tokens = _take(tokens[:, 0], word) + bit
-    logits = jnp.where(is_token, _take(row.logits, tokens).astype(logits.dtype), -np.inf)
+    tokens = take(tokens[:, 0], word) + bit
+    logits = jnp.where(is_token, take(row.logits, tokens).astype(logits.dtype), -np.inf)
     return Shortlist(*_ranked(logits, tokens, LARGEST_K), blocks_fit & tokens_fit)
 
 
@@ -114,7 +114,7 @@ def _set_bits(
     # A slot's word comes after all those that end at the slot or before it.
     endings = jnp.zeros(room, np.float32).at[ends].add(1, mode="drop")
     word = jnp.where(is_used, _sums_before(endings) + endings, 0).astype(np.int32)
-    bits, skipped = _take(words, word), (slots - _take(starts, word)).astype(np.uint32)
+    bits, skipped = take(words, word), (slots - take(starts, word)).astype(np.uint32)
 
     def bisect(turn: Array, position: Array) -> Array:
         further = position + (np.uint32(WORD // 2) >> turn.astype(np.uint32))
@@ -130,7 +130,3 @@ def _sums_before(values: Float[Array, " n"]) -> Float[Array, " n"]:
         return jnp.cumsum(values) - values
     # On a CPU, a product with a triangle of ones is many times faster.
     return matmul(values, jnp.asarray(np.triu(np.ones((len(values),) * 2, values.dtype), 1)))
-
-
-def _take(values: Array, places: Array) -> Array:
-    return values.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -18,6 +18,7 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.distributions import Distribution, as_distribution, example_key
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.platform import stored
+from jaxsample.random._bits import fused_bits
 from jaxsample.random._threefry import IMPLEMENTATION, encrypt, words
 
 
@@ -56,11 +57,9 @@ def _fused() -> Any:
         return jax.random.wrap_key_data(data, impl=IMPLEMENTATION)
 
     def random_bits(data: Array, width: int, shape: tuple[int, ...]) -> Array:
-        high, low = words(as_key(data), tuple(shape))
-        if width == 64:
-            return stored((high.astype(np.uint64) << 32) | low.astype(np.uint64))
+        bits = fused_bits(as_key(data), tuple(shape), np.dtype(f"uint{width}"))
         # Stored, as the user's code may slice them, and XLA would redo the rounds for each slice.
-        return stored((high ^ low).astype(f"uint{width}"))
+        return stored(bits.astype(f"uint{width}"))
 
     return define_prng_impl(
         key_shape=(2,),

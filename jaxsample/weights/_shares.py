@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxsample._core.loop import take
 from jaxsample._core.running_sum import running_sum
 from jaxsample._core.struct import Struct
 from jaxsample.random._discrete import scale_words
@@ -86,7 +87,3 @@ class Shares(Struct):
         fraction = self.fraction + lax.bitcast_convert_type(small.astype(np.int32), np.uint32)
         carried = (fraction < self.fraction).astype(np.int32) - (small < 0)
         return self.replace(whole=self.whole + halves.astype(np.int32) + carried, fraction=fraction)
-
-
-def take(values: Array, places: Array) -> Array:
-    return values.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
