@@ -5,7 +5,7 @@ import platform
 
 import jax
 
-from benchmarks import chains, decoding, direct, efficiency, noise
+from benchmarks import chains, decoding, direct, efficiency, filters, noise, robots
 from benchmarks.harness import is_installed
 
 SUITES = {
@@ -19,6 +19,9 @@ SUITES = {
     "decoding_sizes": decoding.sizes,
     "direct": direct.run,
     "direct_sizes": direct.sizes,
+    "motion": robots.motion,
+    "filters": filters.run,
+    "mppi": robots.mppi,
 }
 
 
@@ -29,7 +32,7 @@ def main() -> None:
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(unknown)}")
     packages = filter(
-        is_installed, ("jax", "numpy", "scipy", "numpyro", "blackjax", "transformers")
+        is_installed, ("jax", "numpy", "scipy", "numpyro", "blackjax", "cuthbert", "transformers")
     )
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"Python {platform.python_version()}, {versions}")

@@ -13,6 +13,7 @@ from scipy.stats import sampling
 
 import jaxsample as js
 from benchmarks.harness import (
+    beside,
     in_new_process,
     is_installed,
     peak_megabytes,
@@ -196,14 +197,7 @@ def run() -> None:
     print_header("Job", "jaxsample, ms", "Compile, s", "Peers, ms")
     for name, job in JOBS.items():
         timings = race(*job(N), rounds=3 if job is truncated_normal else 9, burst_seconds=0.05)
-        ours = timings.pop("ours")
-        peers = (
-            f"{peer} {t.seconds * 1e3:.4g} ({t.seconds / ours.seconds:.1f}x)"
-            for peer, t in timings.items()
-        )
-        print_row(
-            name, f"{ours.seconds * 1e3:.3g}", f"{ours.compile_seconds:.1f}", "; ".join(peers)
-        )
+        print_row(name, *beside(timings))
 
 
 def sizes() -> None:

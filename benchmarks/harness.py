@@ -57,6 +57,17 @@ def race(
     return {name: Timing(m, max(seconds[name][0] - m, 0)) for name, m in medians.items()}
 
 
+def beside(timings: dict[str, Timing], calls: int = 1) -> tuple[str, str, str]:
+    """Cells for "ours": milliseconds a call, seconds to compile, and each peer with its ratio."""
+    ours, scale = timings["ours"], 1e3 / calls
+    peers = (
+        f"{name} {peer.seconds * scale:.4g} ({peer.seconds / ours.seconds:.1f}x)"
+        for name, peer in timings.items()
+        if name != "ours"
+    )
+    return f"{ours.seconds * scale:.3g}", f"{ours.compile_seconds:.1f}", "; ".join(peers)
+
+
 def require(condition: Any, message: str) -> None:
     """A fast wrong answer fails the benchmark."""
     if not condition:

@@ -1,6 +1,19 @@
 """A sampling engine on JAX: one call, self-tuning, with a verdict on its answer."""
 
-from jaxsample import decoding, diagnostics, direct, estimate, mcmc, qmc, random, targets, weights
+from jaxsample import (
+    control,
+    decoding,
+    diagnostics,
+    direct,
+    estimate,
+    mcmc,
+    qmc,
+    random,
+    robotics,
+    smc,
+    targets,
+    weights,
+)
 from jaxsample._core.problems import SamplingError, SamplingWarning
 from jaxsample._core.struct import Struct, static
 from jaxsample.targets import from_numpyro
@@ -9,6 +22,7 @@ __all__ = [
     "SamplingError",
     "SamplingWarning",
     "Struct",
+    "control",
     "decoding",
     "diagnostics",
     "direct",
@@ -17,6 +31,8 @@ __all__ = [
     "mcmc",
     "qmc",
     "random",
+    "robotics",
+    "smc",
     "static",
     "targets",
     "weights",

@@ -113,6 +113,20 @@ def working_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float32) if is_half else dtype
 
 
+def as_setting(name: str, value: Any, *, positive: bool = False, most: float = np.inf) -> Any:
+    """One finite number from 0 to `most`. A traced one cannot be checked."""
+    number = as_real(name, value)
+    least = "above 0" if positive else "0 or more"
+    require(
+        not number.ndim and (number > 0 if positive else number >= 0) & (number <= most),
+        f"{name} must be one number, {least}{f' and at most {most:g}' * (most < np.inf)}; "
+        "got {value}.",
+        value=value,
+    )
+    require(is_finite(number), f"{name} must be finite.")
+    return number
+
+
 def as_arrays(name: str, tree: PyTree) -> PyTree:
     """A user's pytree of numbers, as strongly typed arrays in their working dtype."""
 
@@ -122,6 +136,13 @@ def as_arrays(name: str, tree: PyTree) -> PyTree:
         dtype = working_dtype(jnp.result_type(leaf))
         if jnp.issubdtype(dtype, jnp.complexfloating):
             raise TypeError(f"{name} must be real; split complex numbers into their two parts.")
+        if dtype.kind in "iu" and not isinstance(leaf, jax.Array):
+            limits = np.iinfo(dtype)
+            require(
+                (limits.min <= leaf) & (leaf <= limits.max),
+                f"{name} holds integers too large for {dtype}. Subtract an offset, such as the "
+                "first time stamp, or make them floats.",
+            )
         return jnp.asarray(leaf if isinstance(leaf, jax.Array) else np.array(leaf, dtype), dtype)
 
     return jax.tree.map(convert, tree)

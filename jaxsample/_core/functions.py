@@ -67,16 +67,18 @@ def shapes_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 
 
+def one_of(batch: PyTree) -> PyTree:
+    """The shapes of one chain or particle, from leaves that end in their axis."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), batch)
+
+
 def trace_function(name: str, function: Callable[..., Any], *examples: PyTree) -> TracedFunction:
     """Trace `function` for arguments shaped like `examples`; `name` is for error messages."""
     if isinstance(function, TracedFunction):
         return function
     if not callable(function):
         raise TypeError(f"{name} must be a function; got {type(function).__name__}.")
-    if isinstance(function, jax.stages.Wrapped):
-        # The user's own jit would answer from its cache, with the globals of its first call.
-        function = getattr(function, "__wrapped__", function)
-    function = jax.tree.map(_as_data, function)
+    function = jax.tree.map(_as_data, _unjitted(function))
     try:
         # The new lambda defeats JAX's own cache, which goes by identity.
         closed, output = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(
@@ -99,7 +101,7 @@ def as_pytree_function(name: str, function: Callable[..., Any]) -> Callable[...,
     if not callable(function):
         raise TypeError(f"{name} must be a function; got {type(function).__name__}.")
     is_leaf = jax.tree_util.treedef_is_leaf(jax.tree.structure(function))
-    return jax.tree_util.Partial(function) if is_leaf else function
+    return jax.tree_util.Partial(_unjitted(function)) if is_leaf else function
 
 
 def require_scalar(name: str, function: TracedFunction) -> None:
@@ -116,9 +118,40 @@ def require_scalar(name: str, function: TracedFunction) -> None:
         raise TypeError(f"{name} must return a real floating-point number; got {output.dtype}.")
 
 
+def require_like(name: str, output: PyTree, what: str, example: PyTree) -> None:
+    """Refuse a function whose output cannot take the place of `example`."""
+    if _describe(output) != _describe(example):
+        raise ValueError(
+            f"{name} must return a {what} like the one it is given, {_describe(example)}; "
+            f"it returned {_describe(output)}."
+        )
+
+
+def cast_like(tree: PyTree, example: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), tree, example)
+
+
+def num_bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _describe(tree: PyTree) -> PyTree:
+    def kind(leaf: Array) -> str:
+        return "real" if jnp.issubdtype(leaf.dtype, jnp.floating) else "integer"
+
+    return jax.tree.map(lambda leaf: f"{kind(leaf)}{list(leaf.shape)}", tree)
+
+
+def _unjitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The user's own jit would answer from its cache, with the globals of its first call."""
+    is_jitted = isinstance(function, jax.stages.Wrapped)
+    return getattr(function, "__wrapped__", function) if is_jitted else function
+
+
 def _as_data(leaf: Any) -> Any:
     """A float in a pytree callable is data: as an array, a new value compiles nothing."""
-    return jax.device_put(leaf) if isinstance(leaf, float | np.floating) else leaf
+    is_number = isinstance(leaf, np.ndarray) and not leaf.ndim and leaf.dtype.kind == "f"
+    return jax.device_put(leaf) if is_number or isinstance(leaf, float | np.floating) else leaf
 
 
 def _derivative_fingerprint(jaxpr: Jaxpr) -> Hashable:

@@ -23,7 +23,7 @@ def read_row(rows: Array, index: Array) -> Array:
     return lax.dynamic_index_in_dim(rows, index, keepdims=False, allow_negative_indices=False)
 
 
-def take(values: Array, places: Array) -> Array:
+def take(values: Array, places: Any) -> Array:
     """`values[places]` for places known to be in range, with no code to check them."""
     return values.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

@@ -24,6 +24,8 @@ _QUICK_CPU_OPTIONS = (
 _WIDE_BATCH = 4096
 _WIDE_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
+_ALWAYS_FITS = 2**26
+
 with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()
 
@@ -126,6 +128,15 @@ def free_memory() -> int:
     import psutil
 
     return int(psutil.virtual_memory().available)
+
+
+def require_room(what: str, num_bytes: int, advice: str) -> None:
+    """Refuse at once a job whose arrays cannot fit."""
+    if num_bytes > _ALWAYS_FITS and num_bytes > (free := free_memory()):
+        raise ValueError(
+            f"{what} would take {num_bytes / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. "
+            f"{advice}"
+        )
 
 
 def matmul(left: Array, right: Array) -> Array:

@@ -1,6 +1,5 @@
 """An estimate with its standard error."""
 
-import itertools
 from statistics import NormalDist
 from typing import Any
 
@@ -10,10 +9,8 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import is_concrete
 from jaxsample._core.problems import Checked
-from jaxsample._core.table import format_table
+from jaxsample._core.table import format_elements
 from jaxsample.diagnostics._quantities import named_leaves
-
-_ROWS_SHOWN = 10
 
 
 class Estimate(Checked):
@@ -44,17 +41,9 @@ class Estimate(Checked):
         values, errors = (
             named_leaves({"f": jax.device_get(tree)}) for tree in (self.value, self.stderr)
         )
-        places = ((name, at) for name, leaf in values.items() for at in np.ndindex(leaf.shape))
-        shown = list(itertools.islice(places, _ROWS_SHOWN))
-        columns = {
-            "": [name + str(list(at) or "") for name, at in shown],
-            "value": [f"{values[name][at]:.7g}" for name, at in shown],
-            "stderr": [f"{errors[name][at]:.2g}" for name, at in shown],
-        }
-        hidden = sum(leaf.size for leaf in values.values()) - len(shown)
+        table = format_elements({"value": (values, ".7g"), "stderr": (errors, ".2g")})
         facts = ["ok" if self.ok else "NOT OK", f"{self.num_samples:,.0f} samples", *self._facts()]
-        others = [f"... and {hidden:,} more"] if hidden else []
-        return "\n".join([", ".join(facts), format_table(columns), *others, *self.problems])
+        return "\n".join([", ".join(facts), table, *self.problems])
 
     def _facts(self) -> list[Any]:
         return []

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxsample._core.arguments import as_key
-from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
+from jaxsample._core.functions import TracedFunction, one_of, require_scalar, trace_function
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.problems import Problem
 from jaxsample._core.struct import Struct
@@ -72,15 +72,10 @@ class Kernel(Struct):
 
     def step(self, key: Array, target: LogDensity, state: Any, tuning: Any) -> tuple[Any, Info]:
         """`move` after `noise`, for users' own loops."""
-        position = one_position(state.position)
+        position = one_of(state.position)
         traced = trace_function("target", target, position)
         require_scalar("target", traced)
         return _step(as_key(key), self.prepare(traced, position), traced, state, tuning)
-
-
-def one_position(positions: PyTree) -> PyTree:
-    """The shapes of a single chain's position."""
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), positions)
 
 
 def log_densities(target: LogDensity, positions: PyTree) -> Float[Array, " chain"]:

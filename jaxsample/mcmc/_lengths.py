@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxsample._core.arguments import as_count
+from jaxsample._core.functions import num_bytes
 from jaxsample._core.platform import free_memory, is_bare
 from jaxsample._core.problems import any_occurred
 from jaxsample.diagnostics._screen import SCREENED_DRAWS
@@ -109,5 +110,5 @@ def _reason_to_stop(
 def _draws_that_fit(target: Target, num_chains: int) -> int:
     """Per chain. A draw is held as a position, then as values, which joining copies once more."""
     stats = np.zeros(3, target.log_density.output.dtype)
-    leaves = jax.tree.leaves((target.centre, [target.constrain.output] * 2, [stats] * 2))
-    return free_memory() // (num_chains * sum(leaf.size * leaf.dtype.itemsize for leaf in leaves))
+    held = (target.centre, [target.constrain.output] * 2, [stats] * 2)
+    return free_memory() // (num_chains * num_bytes(held))

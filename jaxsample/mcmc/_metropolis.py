@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
@@ -12,6 +11,8 @@ from jaxsample._core.distributions import example_key
 from jaxsample._core.functions import (
     TracedFunction,
     as_pytree_function,
+    cast_like,
+    require_like,
     require_scalar,
     trace_function,
 )
@@ -38,11 +39,7 @@ class MetropolisHastings(Kernel):
 
     def prepare(self, target: TracedFunction, position: PyTree) -> Self:
         propose = trace_function("propose", self.propose, example_key(), position)
-        if _describe(propose.output) != _describe(position):
-            raise ValueError(
-                f"propose must return a position like the one it is given, {_describe(position)}; "
-                f"it returned {_describe(propose.output)}."
-            )
+        require_like("propose", propose.output, "position", position)
         if self.log_proposal is None:
             return self.replace(propose=propose)
         log_proposal = trace_function("log_proposal", self.log_proposal, position, position)
@@ -60,17 +57,10 @@ class MetropolisHastings(Kernel):
         keys, uniform = noise
         old = state.position
         new = jax.vmap(self.propose, in_axes=(0, -1), out_axes=-1)(keys, old)
-        proposal = self.init(target, jax.tree.map(lambda a, b: a.astype(b.dtype), new, old))
+        proposal = self.init(target, cast_like(new, old))
         log_ratio = proposal.log_density - state.log_density
         if self.log_proposal is not None:
             log_proposal = jax.vmap(self.log_proposal, in_axes=-1)
             log_ratio += log_proposal(old, proposal.position) - log_proposal(proposal.position, old)
         state, acceptance = accept_or_reject(uniform, log_ratio, proposal, state)
         return state, Info(acceptance.astype(uniform.dtype), None)
-
-
-def _describe(position: PyTree) -> PyTree:
-    def kind(leaf: Array) -> str:
-        return "real" if jnp.issubdtype(leaf.dtype, jnp.floating) else "integer"
-
-    return jax.tree.map(lambda leaf: f"{kind(leaf)}{list(leaf.shape)}", position)

@@ -16,7 +16,7 @@ from jax.extend.random import define_prng_impl
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.distributions import Distribution, as_distribution, example_key
-from jaxsample._core.functions import TracedFunction, trace_function
+from jaxsample._core.functions import TracedFunction, as_pytree_function, trace_function
 from jaxsample._core.platform import stored
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._threefry import IMPLEMENTATION, encrypt, words
@@ -30,25 +30,29 @@ def as_fast_distribution(name: str, value: Any) -> Distribution:
 def trace_sampler(name: str, sample: Callable[..., PyTree], *examples: PyTree) -> TracedFunction:
     """Trace `sample(key, *examples)` for default keys, which it sees as fast ones if it can."""
 
-    def with_fast_key(key: Array, *rest: PyTree) -> PyTree:
+    def with_fast_key(sample: Callable[..., PyTree], key: Array, *rest: PyTree) -> PyTree:
         return sample(jax.random.wrap_key_data(jax.random.key_data(key), impl=_fused()), *rest)
 
+    fast = jax.tree_util.Partial(with_fast_key, as_pytree_function(name, sample))
     try:
-        return trace_function(name, with_fast_key, example_key(), *examples)
+        return trace_function(name, fast, example_key(), *examples)
     except (NotImplementedError, TypeError, ValueError):
         # `jax.random.poisson` insists on JAX's own generator. Any other error comes up again.
         return trace_function(name, sample, example_key(), *examples)
 
 
-def draw_batch(sample: Callable[[Array], PyTree], key: Array, size: int) -> PyTree:
-    """`size` independent draws, along a first axis."""
+def draw_batch(
+    sample: Callable[..., PyTree], key: Array, size: int, *batches: PyTree, axis: int = 0
+) -> PyTree:
+    """`size` independent draws along `axis`, each `sample(key, *its part of each batch)`."""
     high, low = encrypt(key, jnp.zeros((), np.uint32))
 
-    def draw(index: Array) -> PyTree:
+    def draw(index: Array, *parts: PyTree) -> PyTree:
         # A cipher's neighbouring keys are as unrelated as any, and cost nothing to make.
-        return sample(jax.random.wrap_key_data(jnp.stack([high, low + index]), impl=IMPLEMENTATION))
+        own = jax.random.wrap_key_data(jnp.stack([high, low + index]), impl=IMPLEMENTATION)
+        return sample(own, *parts)
 
-    return stored(jax.vmap(draw)(lax.iota(np.uint32, size)))
+    return stored(jax.vmap(draw, axis, axis)(lax.iota(np.uint32, size), *batches))
 
 
 @functools.cache

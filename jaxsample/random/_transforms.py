@@ -4,13 +4,13 @@ A word is read as an odd signed integer. Its sign picks a side of the median, an
 probability of lying further out. Floats are dense near zero, so both tails keep all the bits.
 """
 
-from collections.abc import Sequence
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, Float32, UInt
+
+from jaxsample._core.elementary import polynomial
 
 # Minimax fits, lowest power first. With p the two-sided tail probability and
 # w = -log2(p (2 - p)) in [0, 31], the normal quantile is (1 - p) N(w) / D(w) to 1.2e-7.
@@ -45,7 +45,7 @@ def bits_to_normal(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
     if tail.dtype == np.float64:
         return jnp.copysign(ndtri(tail / 2), signed)
     w = -_log2(tail * (2 - tail))
-    size = (1 - tail) * _polynomial(_NUMERATOR, w) / _polynomial(_DENOMINATOR, w)
+    size = (1 - tail) * polynomial(_NUMERATOR, w) / polynomial(_DENOMINATOR, w)
     return jnp.copysign(size, signed)
 
 
@@ -70,11 +70,4 @@ def _log2(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
     """For positive normal numbers only: skipping the special cases halves the work."""
     shifted = lax.bitcast_convert_type(x, np.int32) - _SQRT_HALF_BITS
     mantissa = lax.bitcast_convert_type((shifted & 0x7FFFFF) + _SQRT_HALF_BITS, np.float32)
-    return (shifted >> 23).astype(np.float32) + (mantissa - 1) * _polynomial(_LOG2, mantissa - 1)
-
-
-def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
-    value = jnp.full_like(x, coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        value = value * x + coefficient
-    return value
+    return (shifted >> 23).astype(np.float32) + (mantissa - 1) * polynomial(_LOG2, mantissa - 1)

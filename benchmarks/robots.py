@@ -1,0 +1,169 @@
+"""Motion models and MPPI, against NumPy and plain JAX."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxsample as js
+from benchmarks.harness import (
+    beside,
+    in_new_process,
+    peak_megabytes,
+    print_header,
+    print_row,
+    race,
+    require,
+    timed,
+)
+
+STEPS, ALPHA = 20, 0.01
+ROLLOUTS, HORIZON, TORQUE, DT, CONTROL_STEPS = 4096, 50, 2.0, 0.05, 150
+
+
+def arc(xp: Any, x: Any, y: Any, heading: Any, control: Any, noise: Any) -> tuple[Any, ...]:
+    distance, turn = control
+    heading = heading + (turn + 0.05 * abs(distance) ** 0.5 * noise[0])
+    moved = distance + 0.05 * abs(distance) * noise[1]
+    return x + moved * xp.cos(heading), y + moved * xp.sin(heading), heading
+
+
+def velocity(xp: Any, x: Any, y: Any, heading: Any, control: Any, noise: Any) -> tuple[Any, ...]:
+    """The book's form, which has no sinc and is not safe near a turn of zero."""
+    v, omega, dt = control
+    sd = (ALPHA * (v**2 + omega**2)) ** 0.5
+    omega = omega + sd * noise[1]
+    radius, after = (v + sd * noise[0]) / omega, heading + omega * dt
+    x, y = x + radius * (xp.sin(after) - xp.sin(heading)), y + radius * (xp.cos(heading) - xp.cos(after))
+    return x, y, after + sd * dt * noise[2]
+
+
+def odometry(xp: Any, x: Any, y: Any, heading: Any, control: Any, noise: Any) -> tuple[Any, ...]:
+    first, move = xp.arctan2(control[1], control[0]), xp.hypot(control[0], control[1])
+    second = control[2] - first
+    heading = heading + (first + (ALPHA * (first**2 + move**2)) ** 0.5 * noise[0])
+    moved = move + (ALPHA * (move**2 + first**2 + second**2)) ** 0.5 * noise[1]
+    turn = second + (ALPHA * (second**2 + move**2)) ** 0.5 * noise[2]
+    return x + moved * xp.cos(heading), y + moved * xp.sin(heading), heading + turn
+
+
+MOTIONS = {
+    "ArcMotion": (js.robotics.ArcMotion(0.05, 0.05), arc, (0.4, 0.08)),
+    "VelocityMotion": (js.robotics.VelocityMotion([ALPHA] * 6), velocity, (1.0, 1.0, 0.1)),
+    "OdometryMotion": (js.robotics.OdometryMotion([ALPHA] * 4), odometry, (0.4, 0.02, 0.08)),
+}
+
+
+def motion() -> None:
+    print_header("Model", "jaxsample, ms", "Compile, s", "Peers, ms", "Ten times as many, s", "Peak MB")
+    for name in MOTIONS:
+        contenders = _movers(name, 10**6)
+        timings = race(contenders, _like(np.stack(contenders["NumPy"](99), 1)), rounds=5)
+        seconds, megabytes = in_new_process(measure, name, 10**7)
+        print_row(name, *beside(timings), f"{seconds:.2f}", f"{megabytes:,.0f}")
+
+
+def measure(name: str, size: int) -> tuple[float, float]:
+    ours = _movers(name, size)["ours"]
+    timed(ours, 0)
+    return timed(ours, 1)[1], peak_megabytes()
+
+
+def _movers(name: str, size: int) -> dict[str, Callable[[int], Any]]:
+    model, step, control = MOTIONS[name]
+    controls, poses = np.tile(np.float32(control), (STEPS, 1)), jnp.zeros((size, 3))
+    shape = (model.NUM_NOISES, size)
+
+    def numpy(seed: int) -> tuple[np.ndarray, ...]:
+        rng, pose = np.random.default_rng(seed), np.zeros((3, size), "f")
+        for control in controls:
+            pose = step(np, *pose, control, rng.standard_normal(shape, "f"))
+        return pose
+
+    @jax.jit
+    def plain(seed: int, poses: jax.Array, controls: jax.Array) -> tuple[jax.Array, ...]:
+        def one(pose: tuple, row: tuple) -> tuple[tuple, None]:
+            return step(jnp, *pose, row[0], jax.random.normal(row[1], shape)), None
+
+        keys = jax.random.split(jax.random.key(seed), STEPS)
+        return jax.lax.scan(one, tuple(poses.T), (controls, keys))[0]
+
+    return {
+        "ours": lambda seed: js.robotics.propagate(jax.random.key(seed), model, poses, controls),
+        "NumPy": numpy,
+        "JAX": lambda seed: plain(seed, poses, controls),
+    }
+
+
+def _like(reference: np.ndarray) -> Callable[[Any], None]:
+    mean, sd = reference.mean(0, float), reference.std(0, float)
+
+    def check(poses: Any) -> None:
+        poses = np.stack(poses, 1) if isinstance(poses, tuple) else np.asarray(poses)
+        errors = (poses.mean(0, float) - mean, poses.std(0, float) - sd)
+        require((np.abs(errors) < 0.01 * sd).all(), "the cloud differs from NumPy's")
+
+    return check
+
+
+def swing(xp: Any, x: tuple[Any, Any], u: Any, t: Any) -> tuple[Any, Any]:
+    """A pendulum, with its angle from upright."""
+    speed = x[1] + DT * (15 * xp.sin(x[0]) + 3 * u)
+    return x[0] + DT * speed, speed
+
+
+def effort(xp: Any, x: tuple[Any, Any], u: Any, t: Any) -> Any:
+    return 5 * (1 - xp.cos(x[0])) + 0.1 * x[1] ** 2 + 0.01 * u**2
+
+
+def mppi() -> None:
+    """Each contender swings the pendulum up from Python, one call for each control."""
+    print_header("Rollouts", "Call", "jaxsample, ms", "Compile, s", "Peers, ms")
+    for size in (ROLLOUTS, 10 * ROLLOUTS):
+        functions = (functools.partial(function, jnp) for function in (swing, effort))
+        controller = js.control.MPPI(
+            *functions, lower=-TORQUE, upper=TORQUE, noise=1.0, temperature=1.0, num_rollouts=size
+        )
+        calls = {"bare": controller.step, "under `jax.jit`": jax.jit(controller.step)}
+        contenders = {name: _our_loop(controller, step) for name, step in calls.items()}
+        timings = race(contenders | {"NumPy": _numpy_loop(size)}, _is_upright, rounds=3)
+        for name in calls:
+            pair = {"ours": timings[name], "NumPy": timings["NumPy"]}
+            print_row(f"{size:,}", name, *beside(pair, CONTROL_STEPS))
+
+
+def _our_loop(controller: js.control.MPPI, step: Callable[..., Any]) -> Callable[[int], Any]:
+    def run(seed: int) -> tuple[float, float]:
+        state, x = controller.init(np.zeros(HORIZON)), tuple(np.float32([np.pi, 0]))
+        for key in jax.random.split(jax.random.key(seed), CONTROL_STEPS):
+            state, u = step(key, x, state)
+            x = swing(np, x, np.float32(u), 0)
+        return x
+
+    return run
+
+
+def _numpy_loop(size: int) -> Callable[[int], Any]:
+    def run(seed: int) -> tuple[float, float]:
+        rng, plan = np.random.default_rng(seed), np.zeros(HORIZON, "f")
+        x = tuple(np.float32([np.pi, 0]))
+        for _ in range(CONTROL_STEPS):
+            tried = plan[:, None] + rng.standard_normal((HORIZON, size), "f")
+            np.clip(tried, -TORQUE, TORQUE, out=tried)
+            states, costs = x, np.zeros(size, "f")
+            for u in tried:
+                costs += effort(np, states, u, 0)
+                states = swing(np, states, u, 0)
+            weights = np.exp(costs.min() - costs)
+            plan = tried @ weights / weights.sum()
+            x, plan = swing(np, x, plan[0], 0), np.append(plan[1:], plan[-1])
+        return x
+
+    return run
+
+
+def _is_upright(x: tuple[float, float]) -> None:
+    require(np.cos(x[0]) > 0.95, f"the pendulum ended at {x[0]:.2f} rad")

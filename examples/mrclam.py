@@ -1,0 +1,105 @@
+"""One robot's files from the UTIAS MRCLAM data set (Leung, Halpern, Barfoot and Liu, 2011)."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from robot_logs import LogError, as_numbers, read_fields, read_rows
+
+RATE = 10
+_LONGEST_SECONDS = 24 * 3600
+# The robots obey a command about this many seconds late.
+_COMMAND_DELAY = 0.2
+# The camera reports depth along its axis, and overstates it by this factor.
+_DEPTH_SCALE = 1.03
+
+
+class Log(NamedTuple):
+    """With one row for each tick, `RATE` to a second.
+
+    Attributes:
+        times: in the log's own stamps, in float64.
+        commands: the distance and the turn that were commanded since the tick before.
+        sightings: rows of (landmark's index, range, bearing), padded with NaN.
+    """
+
+    times: np.ndarray
+    commands: np.ndarray
+    sightings: np.ndarray
+    landmarks: np.ndarray
+
+
+def robots_in(folder: Path) -> list[int]:
+    names = (re.fullmatch(r"Robot(\d+)_Odometry\.dat", path.name) for path in folder.glob("*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def read_log(folder: Path, robot: int) -> Log:
+    odometry = _read_odometry(folder / f"Robot{robot}_Odometry.dat")
+    start = odometry[0, 0]
+    # Unix times lose all their detail in float32, so JAX only ever sees differences.
+    stamps = odometry[:, 0] - start
+    ticks = np.arange(int(stamps[-1] * RATE + 1e-3) + 1) / RATE
+    steps = odometry[:-1, 1:] * np.diff(stamps)[:, None]
+    totals = np.cumsum(np.vstack([[0, 0], steps]), axis=0)
+
+    def commanded(times: np.ndarray) -> np.ndarray:
+        return np.stack([np.interp(times - _COMMAND_DELAY, stamps, part) for part in totals.T], 1)
+
+    landmarks, index_of = _read_landmarks(folder)
+    path = folder / f"Robot{robot}_Measurement.dat"
+    times, barcodes, depths, bearings = read_rows(path, 4).T
+    # Other robots have barcodes too, and some barcodes are misread.
+    indices = np.array([index_of.get(barcode, np.nan) for barcode in barcodes])
+    nearest = np.round((times - start) * RATE)
+    is_used = ~np.isnan(indices) & (nearest >= 0) & (nearest < len(ticks))
+    if not is_used.any():
+        raise LogError(f"{path} holds no landmark's barcode during the odometry's times.")
+    ranges = depths / (_DEPTH_SCALE * np.cos(bearings))
+    bearings += (commanded(times - start) - commanded(nearest / RATE))[:, 1]
+    rows = np.stack([indices, ranges, bearings], 1)
+    return Log(
+        times=start + ticks,
+        commands=np.diff(commanded(ticks), axis=0, prepend=0),
+        sightings=_by_tick(rows[is_used], nearest[is_used].astype(int), len(ticks)),
+        landmarks=landmarks,
+    )
+
+
+def _read_odometry(path: Path) -> np.ndarray:
+    rows = read_rows(path, 3)
+    distances = abs(rows[:, 0] - np.median(rows[:, 0]))
+    if distances.max() > _LONGEST_SECONDS / 2:
+        place, fields = list(read_fields(path))[distances.argmax()]
+        raise LogError(f"{place}: the time {fields[0]} is over 12 hours from the log's middle.")
+    return rows[np.argsort(rows[:, 0], kind="stable")]
+
+
+def _read_landmarks(folder: Path) -> tuple[np.ndarray, dict[float, int]]:
+    """Their positions, and each one's index by its barcode."""
+    landmarks = _read_by_key(folder / "Landmark_Groundtruth.dat", 5, 0, "subject")
+    barcodes = _read_by_key(folder / "Barcodes.dat", 2, 1, "barcode")
+    index = {subject: place for place, subject in enumerate(landmarks)}
+    index_of = {barcode: index[subject] for subject, barcode in barcodes.values() if subject in index}
+    return np.array([row[1:3] for row in landmarks.values()]), index_of
+
+
+def _read_by_key(path: Path, num_columns: int, column: int, name: str) -> dict[float, list[float]]:
+    rows: dict[float, list[float]] = {}
+    for place, fields in read_fields(path):
+        row = as_numbers(place, fields, num_columns)
+        if rows.setdefault(row[column], row) != row:
+            raise LogError(f"{place}: {name} {fields[column]} is already listed, differently.")
+    if not rows:
+        raise LogError(f"{path} holds no data.")
+    return rows
+
+
+def _by_tick(rows: np.ndarray, ticks: np.ndarray, num_ticks: int) -> np.ndarray:
+    order = np.argsort(ticks, kind="stable")
+    rows, ticks = rows[order], ticks[order]
+    slots = np.arange(len(ticks)) - np.searchsorted(ticks, ticks)
+    padded = np.full((num_ticks, slots.max() + 1, 3), np.nan)
+    padded[ticks, slots] = rows
+    return padded

@@ -1,0 +1,57 @@
+"""`lax.scan` over time steps, in chunks, for jobs that keep one row for each step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.loop import ChunkedLoop, write_row
+from jaxsample._core.platform import is_bare, tuned_jit
+
+Step = Callable[[Any, Array], tuple[Any, PyTree]]
+
+
+def scan_steps(
+    label: str, step: Step, state: Any, num_steps: int, progress: bool | None
+) -> tuple[Any, PyTree]:
+    """The last state and the stacked rows of `step(state, t)`, which is a pytree callable."""
+    if not is_bare():
+        return _scan(step, state, num_steps)
+
+    def advance(carry: tuple[Any, PyTree], start: int, stop: int) -> tuple[Any, PyTree]:
+        return _advance(step, *carry, np.int32(start), np.int32(stop))
+
+    with ChunkedLoop(progress) as loop:
+        loop.plan(num_steps)
+        return loop.run(label, advance, (state, _empty_rows(step, state, num_steps)), num_steps)
+
+
+@jax.jit
+def _take_step(step: Step, state: Any, t: Array) -> tuple[Any, PyTree]:
+    """Jitted so that it is traced once, for the shapes of its rows and for the loop."""
+    return step(state, t)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _scan(step: Step, state: Any, num_steps: int) -> tuple[Any, PyTree]:
+    return lax.scan(functools.partial(_take_step, step), state, lax.iota(np.int32, num_steps))
+
+
+@tuned_jit(runs_briefly=True, static_argnums=2)
+def _empty_rows(step: Step, state: Any, num_steps: int) -> PyTree:
+    _, row = _take_step.eval_shape(step, state, np.int32(0))
+    return jax.tree.map(lambda leaf: jnp.zeros((num_steps, *leaf.shape), leaf.dtype), row)
+
+
+@tuned_jit(donate_argnames="rows")
+def _advance(step: Step, state: Any, rows: PyTree, start: Array, stop: Array) -> tuple[Any, PyTree]:
+    def take_step(t: Array, carry: tuple[Any, PyTree]) -> tuple[Any, PyTree]:
+        state, row = _take_step(step, carry[0], t)
+        return state, jax.tree.map(lambda rows, row: write_row(rows, t, row), carry[1], row)
+
+    return lax.fori_loop(start, stop, take_step, (state, rows))

@@ -1,0 +1,118 @@
+"""One step of Monte Carlo localisation (Thrun, Burgard and Fox, 2005, chapter 8)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from jaxsample import random
+from jaxsample._core.elementary import wrap
+from jaxsample._core.functions import TracedFunction
+from jaxsample._core.platform import stored
+from jaxsample._core.problems import blank_if
+from jaxsample._core.struct import Struct, static
+from jaxsample.robotics._belief import AMBIGUOUS, INVALID, LOST, MEMORY, UNSEEN, Belief, Fix
+from jaxsample.robotics._clusters import densest_cluster
+from jaxsample.robotics._poses import compose
+from jaxsample.robotics._propagate import noisy_changes
+from jaxsample.robotics._sensor import Sensing
+from jaxsample.robotics._update import candidates, log_likelihoods, thinned
+
+_LOST_BELOW, _AMBIGUOUS_BELOW = 0.5, 0.9
+
+
+class Steps(Struct):
+    """A localiser with its models traced."""
+
+    change: TracedFunction
+    sensing: Sensing
+    min_distance: Any
+    min_turn: Any
+    kidnap_probability: Any
+    search_below: Any
+    num_noises: int = static()
+    num_candidates: int = static()
+
+    def advance(
+        self, key: Array, state: Belief, control: Array, observation: PyTree
+    ) -> tuple[Belief, Fix]:
+        move_key, update_key = random.split(key)
+        state = self._moved(move_key, state, control.astype(state.cloud.dtype))
+        has_readings = ~jnp.isnan(self.sensing.fit(observation, state.cloud[:, 0]))
+        has_moved = (jnp.hypot(*state.travel[:2]) >= self.min_distance) | (
+            jnp.abs(state.travel[2]) >= self.min_turn
+        )
+        updated = has_readings & (has_moved | (state.num_updates == 0))
+        state, searched = lax.cond(
+            updated,
+            lambda: self._updated(update_key, state, observation),
+            lambda: (state, jnp.array(False)),
+        )
+        place, probability, _ = densest_cluster(
+            state.cloud, stored(jnp.exp(state.log_weights)), state.cell_size
+        )
+        fit = self.sensing.fit(observation, place.mean).astype(probability.dtype)
+        rate = 1 / jnp.clip(state.num_updates, 1, MEMORY)
+        running_fit = state.running_fit + jnp.where(updated, rate * (fit - state.running_fit), 0)
+        is_invalid = ~jnp.isfinite(place.mean).all()
+        fault = jnp.select(
+            [
+                is_invalid,
+                state.elsewhere == 1,
+                running_fit < _LOST_BELOW,
+                probability < _AMBIGUOUS_BELOW,
+            ],
+            np.array([INVALID, UNSEEN, LOST, AMBIGUOUS], np.int8),
+            np.int8(0),
+        )
+        report = blank_if(is_invalid, (place.mean, place.covariance, probability, fit))
+        fix = Fix(fault == 0, fault, *report, updated, searched)
+        return state.replace(running_fit=running_fit), fix
+
+    def _moved(self, key: Array, state: Belief, control: Array) -> Belief:
+        x, y, heading = state.cloud
+        dx, dy, turn = noisy_changes(key, self.change, (x, y, heading), control, self.num_noises)
+        silence = jnp.zeros(self.num_noises, control.dtype)
+        own = self.change(state.cloud[:, 0], control, silence)
+        # One particle's noiseless step, turned into its own frame.
+        local = compose((0, 0, -heading[0]), own)
+        travel = jnp.stack(compose(state.travel, (*local[:2], own[2])))
+        cloud = stored(jnp.stack([x + dx, y + dy, wrap(heading + turn)]))
+        return state.replace(cloud=cloud, travel=travel)
+
+    def _updated(self, key: Array, state: Belief, observation: PyTree) -> tuple[Belief, Array]:
+        search_key, thin_key = random.split(key)
+        size, dtype = len(state.log_weights), state.cloud.dtype
+        elsewhere = state.elsewhere + (1 - state.elsewhere) * self.kidnap_probability
+        log_weights = state.log_weights + log_likelihoods(self.sensing, observation, state.cloud)
+        is_poor = (state.running_fit < self.search_below) & (state.since_search >= MEMORY)
+        is_empty = ~(log_weights > -jnp.inf).any()
+        searched = (state.elsewhere == 1) | ((is_poor | is_empty) & (elsewhere > 0))
+
+        def thin(cloud: Array, log_weights: Array) -> tuple[Array, Array]:
+            log_total = jax.nn.logsumexp(log_weights)
+            cloud, kept = thinned(thin_key, cloud, log_weights - log_total, size, state.cell_size)
+            return cloud, jnp.where(jnp.isfinite(log_total), kept, jnp.nan)
+
+        def search() -> tuple[Array, Array]:
+            found, scores = candidates(
+                search_key, self.sensing, observation, self.num_candidates, dtype
+            )
+            return thin(
+                jnp.concatenate([state.cloud, found], 1),
+                jnp.concatenate([log_weights + jnp.log1p(-elsewhere), scores + jnp.log(elsewhere)]),
+            )
+
+        cloud, log_weights = lax.cond(searched, search, lambda: thin(state.cloud, log_weights))
+        after = state.replace(
+            cloud=cloud,
+            log_weights=log_weights,
+            travel=jnp.zeros_like(state.travel),
+            elsewhere=jnp.where(searched, 0, jnp.minimum(elsewhere, 0.5)).astype(dtype),
+            since_search=jnp.where(searched, 1, state.since_search + 1),
+            num_updates=state.num_updates + 1,
+        )
+        return after, searched

@@ -1,0 +1,136 @@
+"""Localisation over a whole log."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxsample import random
+from jaxsample._core.arguments import as_key, is_concrete
+from jaxsample._core.loop import read_row
+from jaxsample._core.platform import tuned_jit
+from jaxsample._core.problems import Checked, Problem, announce, doubtful, invalid
+from jaxsample._core.scan import scan_steps
+from jaxsample._core.series import as_series
+from jaxsample._core.struct import Struct
+from jaxsample.robotics._belief import AMBIGUOUS, INVALID, LOST, UNSEEN, Belief, Fix
+from jaxsample.robotics._localizer import START_SD, Localizer
+from jaxsample.robotics._motion import Motion, as_controls
+from jaxsample.robotics._sensor import Sensor
+from jaxsample.robotics._steps import Steps
+
+_MOST_LOST_SHARE = 0.25
+
+
+class Track(Checked):
+    """A `Fix` for each step, with a verdict on how the run ended.
+
+    Attributes:
+        poses, covariances, probabilities: of the densest cluster, given the log up to that step.
+        trusted: false at steps where the robot was lost, or might have been in another place.
+        state: the last belief, with its `clusters()`, from which `Localizer.step` can go on.
+    """
+
+    poses: Array
+    covariances: Array
+    probabilities: Array
+    fit: Array
+    trusted: Array
+    updated: Array
+    searched: Array
+    state: Belief
+
+    def __repr__(self) -> str:
+        if not is_concrete(self.checks):
+            return "Track, traced"
+        if np.ndim(self.ok):
+            return f"{np.size(self.ok)} tracks: {int(np.sum(self.ok))} ok"
+        host = jax.device_get(self)
+        x, y, heading = host.poses[-1]
+        lines = [
+            f"{'ok' if self.ok else 'NOT OK'}: {len(host.poses):,} steps, {host.trusted.sum():,} "
+            f"trusted; {host.updated.sum():,} updates, {host.searched.sum():,} with a search",
+            f"ends at x {x:.3f}, y {y:.3f}, heading {heading:.3f}, with probability "
+            f"{host.probabilities[-1]:.3f} and a recent fit of {host.state.running_fit:.2f}",
+        ]
+        return "\n".join([*lines, *self.problems])
+
+
+def localize(
+    key: Array,
+    motion: Motion,
+    sensor: Sensor,
+    controls: ArrayLike,
+    observations: PyTree,
+    *,
+    start: ArrayLike | None = None,
+    start_sd: ArrayLike = START_SD,
+    progress: bool | None = None,
+    **settings: Any,
+) -> Track:
+    """Find a robot at each step of a log. Step t moves by `controls[t]`, then observes.
+
+    Args:
+        observations: one row for each step, all NaN where there is none.
+        start, start_sd: as for `Localizer.init`; by default the robot may start anywhere.
+        progress: True or False; by default a bar appears after two seconds.
+        settings: those of `Localizer`, such as `num_particles`.
+
+    Raises:
+        SamplingError: a step left no valid weights. Under `jit` or `vmap`, the poses from that
+            step on are NaN instead.
+
+    Warns:
+        SamplingWarning: the robot ended lost or in doubt, or was lost for much of the run.
+    """
+    key, localizer = as_key(key), Localizer(motion, sensor, **settings)
+    observations, num_steps = as_series("observations", observations)
+    controls, _ = as_series("controls", as_controls("controls", motion, controls, 2), num_steps)
+    log = _Log(key, localizer.traced(observations), controls, observations)
+    state = localizer.init(random.fold_in(key, 0), start, start_sd)
+    state, fix = scan_steps("Localising", log, state, num_steps, progress)
+    track = Track(
+        checks=_judge(fix.fault),
+        poses=fix.pose,
+        covariances=fix.covariance,
+        probabilities=fix.probability,
+        fit=fix.fit,
+        trusted=fix.ok,
+        updated=fix.updated,
+        searched=fix.searched,
+        state=state,
+    )
+    announce(track)
+    return track
+
+
+class _Log(Struct):
+    key: Array
+    steps: Steps
+    controls: Array
+    observations: PyTree
+
+    def __call__(self, state: Belief, t: Array) -> tuple[Belief, Fix]:
+        row = jax.tree.map(lambda rows: read_row(rows, t), (self.controls, self.observations))
+        return self.steps.advance(random.fold_in(self.key, t + 1), state, *row)
+
+
+@tuned_jit(runs_briefly=True)
+def _judge(faults: Array) -> tuple[Problem, ...]:
+    is_invalid, is_lost = faults == INVALID, faults == LOST
+    return (
+        invalid(
+            is_invalid.any(), "At step {step}: " + Fix.MESSAGES[INVALID], step=is_invalid.argmax()
+        ),
+        doubtful(
+            is_lost[-1] | (is_lost.mean() > _MOST_LOST_SHARE),
+            "At step {step} ({count} in all): " + Fix.MESSAGES[LOST],
+            step=is_lost.argmax(),
+            count=is_lost.sum(),
+        ),
+        *(
+            doubtful(faults[-1] == fault, "At the end: " + Fix.MESSAGES[fault])
+            for fault in (UNSEEN, AMBIGUOUS)
+        ),
+    )

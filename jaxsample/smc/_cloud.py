@@ -1,0 +1,75 @@
+"""Weighted particles: their weights, moments and resampling. Leaves end in the particle axis."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxsample._core.arguments import working_dtype
+from jaxsample._core.loop import take
+from jaxsample._core.platform import stored
+from jaxsample._core.struct import Struct
+from jaxsample.weights import resample
+
+
+class Weighing(Struct):
+    """Log weights with NaN counted as -inf, and their sums.
+
+    Attributes:
+        relative: the weights, with the largest at 1.
+        log_total: not finite if no particle has weight, or one has an infinite weight.
+    """
+
+    log_weights: Float[Array, " n"]
+    relative: Float[Array, " n"]
+    total: Float[Array, ""]
+    log_total: Float[Array, ""]
+    ess: Float[Array, ""]
+    num_nans: Int[Array, ""]
+
+    @classmethod
+    def of(cls, raw: Float[Array, " n"]) -> Self:
+        is_nan = jnp.isnan(raw)
+        log_weights = jnp.where(is_nan, -jnp.inf, raw)
+        top = lax.stop_gradient(log_weights).max()
+        relative = stored(jnp.exp(log_weights - top))
+        total = relative.sum()
+        log_total = jnp.where(jnp.isfinite(top), top + jnp.log(total), top)
+        ess = jnp.clip(total**2 / (relative**2).sum(), 1, len(raw))
+        return cls(log_weights, relative, total, log_total, ess, is_nan.sum(dtype=np.int32))
+
+    def moments(self, cloud: PyTree) -> tuple[PyTree, PyTree]:
+        """Each element's mean and variance. A particle of no weight may hold anything."""
+        leaves, structure = jax.tree.flatten(cloud)
+        means, variances = zip(*map(self._moments, leaves), strict=True)
+        return structure.unflatten(means), structure.unflatten(variances)
+
+    def _moments(self, leaf: Array) -> tuple[Array, Array]:
+        leaf = jnp.where(self.relative == 0, 0, leaf.astype(real_dtype(leaf)))
+        weights = self.relative.astype(leaf.dtype)
+        total = self.total.astype(leaf.dtype)
+        rough = (weights * leaf).sum(-1) / total
+        offsets = leaf - rough[..., None]
+        # The second pass also takes out the rounding of the first.
+        error = (weights * offsets).sum(-1) / total
+        return rough + error, jnp.maximum((weights * offsets**2).sum(-1) / total - error**2, 0)
+
+
+def real_dtype(leaf: Array) -> np.dtype:
+    return working_dtype(leaf.dtype if jnp.issubdtype(leaf.dtype, jnp.floating) else float)
+
+
+def ancestors_of(key: Array, log_weights: Float[Array, " n"], size: int) -> Int[Array, " size"]:
+    """Systematic resampling, with indices in range even where the weights are not valid."""
+    return jnp.maximum(resample(key, log_weights, num_samples=size).indices, 0)
+
+
+def pick(cloud: PyTree, indices: Array) -> PyTree:
+    return jax.tree.map(lambda leaf: take(leaf, (..., indices)), cloud)
+
+
+def particles_first(cloud: PyTree, axis: int = 0) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, axis), cloud)

@@ -1,0 +1,58 @@
+"""The running log evidence, and its variance from the particles' family trees.
+
+The descendants of one particle are a family. Families evolve almost independently, so the spread
+of their total weights measures the estimate's variance (Chan and Lai, 2013). Once few are left,
+that variance is banked and each particle founds a new family.
+"""
+
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxsample._core.compensated import two_sum
+from jaxsample._core.loop import take
+from jaxsample._core.struct import Struct
+
+_FEWEST_FAMILIES = 8
+
+
+class Evidence(Struct):
+    """`total + remainder` is the sum of the steps' log likelihoods."""
+
+    total: Float[Array, ""]
+    remainder: Float[Array, ""]
+    banked_variance: Float[Array, ""]
+    families: Int[Array, " n"]
+
+    @classmethod
+    def start(cls, size: int, dtype: np.dtype) -> Self:
+        zero = jnp.zeros((), dtype)
+        return cls(zero, zero, zero, lax.iota(np.int32, size))
+
+    def plus(self, log_likelihood: Array) -> "Evidence":
+        total, remainder = two_sum(self.total, log_likelihood + self.remainder)
+        return self.replace(total=total, remainder=remainder)
+
+    def resampled(self, log_weights: Float[Array, " n"], ancestors: Int[Array, " n"]) -> "Evidence":
+        variance = self._variance_of_families(log_weights)
+        is_spent = variance > 1 / _FEWEST_FAMILIES
+        founders = lax.iota(np.int32, len(ancestors))
+        return self.replace(
+            banked_variance=self.banked_variance + jnp.where(is_spent, variance, 0),
+            families=jnp.where(is_spent, founders, take(self.families, ancestors)),
+        )
+
+    def stderr(self, log_weights: Float[Array, " n"]) -> Float[Array, ""]:
+        return jnp.sqrt(self.banked_variance + self._variance_of_families(log_weights))
+
+    def _variance_of_families(self, log_weights: Float[Array, " n"]) -> Float[Array, ""]:
+        weights = jnp.exp(lax.stop_gradient(log_weights))
+        totals = (
+            jnp.zeros_like(weights)
+            .at[self.families]
+            .add(weights, mode="promise_in_bounds", wrap_negative_indices=False)
+        )
+        return ((totals / totals.sum() - 1 / len(totals)) ** 2).sum()

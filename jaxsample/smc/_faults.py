@@ -1,0 +1,75 @@
+"""What can go wrong in a step of a filter."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PyTree
+
+from jaxsample._core.problems import Problem, RowChecked, doubtful, invalid
+from jaxsample._core.rounding import COARSEST_LOG_DENSITY, USE_FLOAT64, spacing
+from jaxsample.smc._cloud import Weighing
+
+IMPOSSIBLE, UNDEFINED, INFINITE, SPENT, SOME_NANS, COARSE, COLLAPSED, NOT_FINITE = range(1, 9)
+_INVALID = (IMPOSSIBLE, UNDEFINED, INFINITE)
+_SKIP = "If it is an outlier, set it to NaN, or give the likelihood heavier tails"
+
+
+class Faulty(RowChecked):
+    MESSAGES: ClassVar = {
+        IMPOSSIBLE: f"No particle can explain the observation: every weight is zero. {_SKIP}.",
+        UNDEFINED: "Every weight is NaN or zero. Look for NaN in the states and the input. An "
+        "observation is skipped only when all of it is NaN; log_likelihood must mask a part.",
+        INFINITE: "A log weight is +inf. Look for a division by zero in the model's densities.",
+        SPENT: "An earlier step left no valid weights. Go on from the state before it.",
+        SOME_NANS: "Some log weights were NaN, and were taken as -inf. Return -inf where that "
+        "is meant.",
+        COARSE: "No particle can explain the observation, or the log likelihood has a huge "
+        f"constant: it is too large to tell particles apart. Check the data, {USE_FLOAT64}",
+        COLLAPSED: "Almost no particle can explain the observation: a few hold all the weight. "
+        f"{_SKIP}; otherwise use more particles or a guided proposal.",
+        NOT_FINITE: "A particle with weight holds NaN or inf. Check the transition and the input.",
+    }
+
+
+def fewest_effective(size: int) -> float:
+    """An ESS below this means collapse; a small cloud is allowed less."""
+    return min(10.0, 1 + size / 200) if size > 1 else 0.0
+
+
+def fault_of(weighing: Weighing, mean: PyTree, was_valid: Array) -> Int[Array, ""]:
+    has_nans, is_empty = weighing.num_nans > 0, weighing.log_total == -jnp.inf
+    is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(mean)]).all()
+    by_urgency = {
+        SPENT: ~was_valid,
+        UNDEFINED: is_empty & has_nans,
+        IMPOSSIBLE: is_empty,
+        INFINITE: weighing.log_total == jnp.inf,
+        SOME_NANS: has_nans,
+        COARSE: spacing(jnp.abs(jax.lax.stop_gradient(weighing.log_total))) > COARSEST_LOG_DENSITY,
+        COLLAPSED: weighing.ess < fewest_effective(len(weighing.relative)),
+        NOT_FINITE: ~is_finite,
+    }
+    fault = jnp.zeros((), np.int8)
+    for code, occurred in reversed(by_urgency.items()):
+        fault = jnp.where(occurred, np.int8(code), fault)
+    return fault
+
+
+def problems_of(faults: Int[Array, " steps"]) -> tuple[Problem, ...]:
+    """Each kind of fault, with the first step that had it."""
+    codes = [code for code in Faulty.MESSAGES if code != SPENT]
+    hits = faults == np.array(codes, np.int8)[:, None]
+    firsts, counts = hits.argmax(1), hits.sum(1)
+    return tuple(
+        invalid(count > 0, "At step {step}: " + Faulty.MESSAGES[code], step=first)
+        if code in _INVALID
+        else doubtful(
+            count > 0,
+            "At step {step} ({count} in all): " + Faulty.MESSAGES[code],
+            step=first,
+            count=count,
+        )
+        for code, first, count in zip(codes, firsts, counts, strict=True)
+    )

@@ -1,0 +1,79 @@
+"""What `particle_filter` returns."""
+
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.arguments import is_concrete
+from jaxsample._core.functions import TracedFunction
+from jaxsample._core.problems import Checked
+from jaxsample._core.struct import Struct, static
+from jaxsample._core.table import format_elements
+from jaxsample.diagnostics._quantities import named_leaves
+from jaxsample.smc._cloud import particles_first
+from jaxsample.smc._filter import FilterState
+
+
+class History(Struct):
+    """Every step's cloud, with what `smooth` needs.
+
+    Attributes:
+        log_weights: step × particle, normalised.
+        ancestors: step × particle; the index of each particle's parent in the step before.
+    """
+
+    clouds: PyTree
+    log_weights: Array
+    ancestors: Array
+    inputs: PyTree
+    log_transition: TracedFunction | None
+
+    @property
+    def particles(self) -> PyTree:
+        """Like one state, with every leaf step × particle × ...."""
+        return particles_first(self.clouds, self.ancestors.ndim - 1)
+
+
+class FilterResult(Checked):
+    """Summaries with one row for each step, and a verdict in `ok`, `problems` and `check()`.
+
+    Attributes:
+        mean, variance: like one state, given the observations up to that step.
+        ess: of the weights, before any resampling.
+        log_likelihoods: of each observation, given those before; 0 for a missing one.
+        log_evidence: their sum. Its exponential is unbiased.
+        log_evidence_stderr: its Monte Carlo error, judged from this run alone.
+        state: the last particles, from which `ParticleFilter.step` can go on.
+        history: None unless `keep_particles` was set.
+    """
+
+    mean: PyTree
+    variance: PyTree
+    ess: Array
+    log_likelihoods: Array
+    resampled: Array
+    log_evidence: Array
+    log_evidence_stderr: Array
+    state: FilterState
+    history: History | None
+    num_particles: int = static()
+
+    def __repr__(self) -> str:
+        sizes = f"{self.num_particles:,} particles x {self.ess.shape[-1]:,} steps"
+        if not is_concrete(self.checks):
+            return f"Filter of {sizes}, traced"
+        if np.ndim(self.ok):
+            return f"{np.size(self.ok)} filters of {sizes}: {int(np.sum(self.ok))} ok"
+        lines = [
+            f"{'ok' if self.ok else 'NOT OK'}: {sizes}; log evidence {self.log_evidence:.3f} +- "
+            f"{self.log_evidence_stderr:.2g}; least ESS {np.min(np.asarray(self.ess)):,.0f}",
+            table_of_step("last", self.mean, self.variance, -1),
+        ]
+        return "\n".join([*lines, *self.problems])
+
+
+def table_of_step(name: str, mean: PyTree, variance: PyTree, step: int) -> str:
+    means, variances = jax.tree.map(lambda leaf: np.asarray(leaf)[step], (mean, variance))
+    sds = jax.tree.map(np.sqrt, variances)
+    columns = {f"{name} mean": (named_leaves(means), ".5g"), "sd": (named_leaves(sds), ".3g")}
+    return format_elements(columns)

@@ -1,0 +1,103 @@
+"""The one call."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxsample import random
+from jaxsample._core.arguments import as_key
+from jaxsample._core.functions import num_bytes, one_of
+from jaxsample._core.loop import read_row
+from jaxsample._core.platform import require_room, tuned_jit
+from jaxsample._core.problems import Problem, announce
+from jaxsample._core.scan import scan_steps
+from jaxsample._core.series import as_series, one_step
+from jaxsample._core.struct import Struct, static
+from jaxsample.smc._faults import problems_of
+from jaxsample.smc._filter import FilterInfo, FilterState, ParticleFilter, advance
+from jaxsample.smc._model import StateSpaceModel, Steps, trace_log_transition, trace_steps
+from jaxsample.smc._result import FilterResult, History
+
+
+def particle_filter(
+    key: Array,
+    model: StateSpaceModel,
+    observations: PyTree,
+    inputs: PyTree = None,
+    *,
+    num_particles: int = 10_000,
+    resample_below: ArrayLike = ParticleFilter.DEFAULT_THRESHOLD,
+    keep_particles: bool = False,
+    progress: bool | None = None,
+) -> FilterResult:
+    """Follow a model's hidden state through a series, and estimate the series' likelihood.
+
+    It equals `ParticleFilter.init` with `fold_in(key, 0)`, then `step` t with
+    `fold_in(key, t + 1)`.
+
+    Args:
+        observations: a pytree with one row for each step. Where all of a row is NaN, the
+            particles move and are not weighed.
+        inputs: the same. Row t drives the move into step t, and is passed to its likelihood.
+        resample_below: resample when the ESS is below this share of the particles.
+        keep_particles: keep every step's particles in `history`, as `smooth` needs.
+        progress: True or False; by default a bar appears after two seconds.
+
+    Raises:
+        SamplingError: a step left no valid weights. Under `jit` or `vmap`, the evidence and the
+            summaries from that step on are NaN instead.
+
+    Warns:
+        SamplingWarning: the result is doubtful, and `ok` is false.
+    """
+    key, online = as_key(key), ParticleFilter(model, num_particles, resample_below)
+    observations, num_steps = as_series("observations", observations)
+    inputs, _ = as_series("inputs", inputs, num_steps)
+    state = online.init(random.fold_in(key, 0))
+    x, u = one_of(state.cloud), one_step(inputs)
+    steps = trace_steps(model, x, one_step(observations), u)
+    if keep_particles:
+        size = num_bytes((state.cloud, state.raw_log_weights, state.evidence.families))
+        require_room("The history", num_steps * size, "Use fewer particles, or do not keep them.")
+        log_transition = trace_log_transition(model, x, u)
+
+    series = _Series(key, steps, online.resample_below, observations, inputs, bool(keep_particles))
+    state, (info, kept) = scan_steps("Filtering", series, state, num_steps, progress)
+    checks, stderr = _judge(info.fault, state)
+    result = FilterResult(
+        checks=checks,
+        mean=info.mean,
+        variance=info.variance,
+        ess=info.ess,
+        log_likelihoods=info.log_likelihood,
+        resampled=info.resampled,
+        log_evidence=state.log_evidence,
+        log_evidence_stderr=stderr,
+        state=state,
+        history=History(*kept, inputs, log_transition) if keep_particles else None,
+        num_particles=online.num_particles,
+    )
+    announce(result)
+    return result
+
+
+class _Series(Struct):
+    key: Array
+    steps: Steps
+    resample_below: ArrayLike
+    observations: PyTree
+    inputs: PyTree
+    keep_particles: bool = static()
+
+    def __call__(self, state: FilterState, t: Array) -> tuple[FilterState, tuple[FilterInfo, ...]]:
+        y, u = jax.tree.map(lambda rows: read_row(rows, t), (self.observations, self.inputs))
+        key = random.fold_in(self.key, t + 1)
+        state, info, ancestors = advance(key, self.steps, self.resample_below, state, y, u)
+        kept = (state.cloud, state.log_weights, ancestors) if self.keep_particles else None
+        return state, (info, kept)
+
+
+@tuned_jit(runs_briefly=True)
+def _judge(faults: Array, state: FilterState) -> tuple[tuple[Problem, ...], Array]:
+    stderr = state.evidence.stderr(state.log_weights)
+    return problems_of(faults), jnp.where(jnp.isnan(state.log_evidence), jnp.nan, stderr)
