@@ -15,7 +15,7 @@ _PI_PARTS = (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7)
 _SINC = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7))
 
 
-@jax.jit
+@jax.custom_jvp
 def sin(angle: Array) -> Array:
     """To within 2e-7, for angles up to 10,000."""
     if angle.dtype != np.float32 or not on_cpu():
@@ -24,7 +24,7 @@ def sin(angle: Array) -> Array:
     return _reduced_sine(angle, half_turns) * _sign(half_turns)
 
 
-@jax.jit
+@jax.custom_jvp
 def cos(angle: Array) -> Array:
     if angle.dtype != np.float32 or not on_cpu():
         return jnp.cos(angle)
@@ -32,12 +32,16 @@ def cos(angle: Array) -> Array:
     return _reduced_sine(angle, half_turns - 0.5) * _sign(half_turns)
 
 
+sin.defjvps(lambda slope, _, angle: slope * cos(angle))
+cos.defjvps(lambda slope, _, angle: -slope * sin(angle))
+
+
 @jax.jit
 def sinc(angle: Array) -> Array:
     """sin(angle) / angle, with the right value and slope near zero."""
     is_small = jnp.abs(angle) < 0.25
     large = jnp.where(is_small, 1, angle)
-    return jnp.where(is_small, _series(jnp.where(is_small, angle, 0)), sin(large) / large)
+    return jnp.where(is_small, _series(jnp.where(is_small, angle, 0)), jnp.sin(large) / large)
 
 
 def wrap(angle: Array) -> Array:
@@ -48,7 +52,9 @@ def wrap(angle: Array) -> Array:
 def _reduced_sine(angle: Array, half_turns: Array) -> Array:
     for part in _PI_PARTS:
         angle = angle - half_turns * part
-    return angle * _series(angle)
+    # Past a million the parts no longer cancel, and float32 hardly knows the angle.
+    angle = jnp.clip(angle, -1.6, 1.6)
+    return jnp.clip(angle * _series(angle), -1, 1)
 
 
 def _sign(half_turns: Array) -> Array:

@@ -120,6 +120,37 @@ def short_loop(num_turns: int, body: Callable[[Array, R], R], start: R) -> R:
     return jax.lax.fori_loop(0, num_turns, body, start, unroll=not on_cpu())
 
 
+def rarely(is_needed: Array, function: Callable[..., R], *arguments: Any) -> R:
+    """`function(*arguments)`, for a branch that runs when `is_needed`; it has no derivative.
+
+    `vmap` runs both branches of a `cond` for every row. On a CPU this runs only for the rows that
+    need it, and the others get zeros.
+    """
+    if not on_cpu():
+        return function(*arguments)
+
+    @jax.custom_batching.custom_vmap
+    def call(is_needed: Array, *arguments: Any) -> R:
+        return function(*arguments)
+
+    @call.def_vmap
+    def row_by_row(size: int, is_mapped: Any, *batches: Any) -> tuple[R, Any]:
+        def one_row(index: Array) -> R:
+            def own(tree: Any, mapped: Any) -> Any:
+                return jax.tree.map(lambda leaf, has: leaf[index] if has else leaf, tree, mapped)
+
+            def run() -> R:
+                return call(*own(list(batches), list(is_mapped)))
+
+            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(run))
+            return jax.lax.cond(own(batches[0], is_mapped[0]), run, lambda: zeros)
+
+        rows = jax.lax.map(one_row, jnp.arange(size))
+        return rows, jax.tree.map(lambda _: True, rows)
+
+    return call(is_needed, *arguments)
+
+
 def free_memory() -> int:
     """Bytes that the default device can still allocate."""
     stats = jax.local_devices()[0].memory_stats()

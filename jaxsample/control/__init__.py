@@ -1,7 +1,9 @@
 """Steering by sampled rollouts, and minimising without gradients."""
 
-from jaxsample.control._controllers import CEM, MPPI, Controller, Plan
+from jaxsample.control._controllers import CEM, MPPI, Controller
+from jaxsample.control._improve import Plan
 from jaxsample.control._minimize import Minimum, minimize
+from jaxsample.control._simulate import Trajectory, simulate
 from jaxsample.control._weights import elite_weights, mppi_weights
 
 __all__ = [
@@ -10,7 +12,9 @@ __all__ = [
     "Controller",
     "Minimum",
     "Plan",
+    "Trajectory",
     "elite_weights",
     "minimize",
     "mppi_weights",
+    "simulate",
 ]

@@ -8,7 +8,6 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsample import random
 from jaxsample._core.arguments import as_real, as_setting, is_concrete, is_finite, require
-from jaxsample._core.elementary import cos, sin
 from jaxsample.robotics._poses import as_pose, compose, inverse, require_near_origin
 from jaxsample.robotics._sensor import Sensor
 
@@ -79,11 +78,11 @@ class RangeBearing(Sensor):
         )
         size = jnp.sqrt(_DEGREES_OF_FREEDOM * (noise[0] ** (-2 / _DEGREES_OF_FREEDOM) - 1))
         angle, direction = 2 * np.pi * noise[1], 2 * np.pi * noise[2]
-        distance += size * cos(angle) * self._range_scale(distance)
-        bearing += size * sin(angle) * self.bearing_noise
+        distance += size * jnp.cos(angle) * self._range_scale(distance)
+        bearing += size * jnp.sin(angle) * self.bearing_noise
         seen_from = (
-            x - distance * cos(direction),
-            y - distance * sin(direction),
+            x - distance * jnp.cos(direction),
+            y - distance * jnp.sin(direction),
             direction - bearing,
         )
         guided = jnp.stack(compose(seen_from, inverse(self.mount)))
@@ -126,8 +125,8 @@ class RangeBearing(Sensor):
         dx, dy = spots[:, 0] - x, spots[:, 1] - y
         predicted = jnp.sqrt(dx**2 + dy**2 + 1e-12)
         # The chord between the two directions is their angle while that matters, with no wrapping.
-        chord = (dx / predicted - cos(heading + bearings)) ** 2
-        chord += (dy / predicted - sin(heading + bearings)) ** 2
+        chord = (dx / predicted - jnp.cos(heading + bearings)) ** 2
+        chord += (dy / predicted - jnp.sin(heading + bearings)) ** 2
         along = (predicted - distances) / self._range_scale(distances)
         return along**2 + chord / self.bearing_noise**2, predicted, is_used
 

@@ -9,7 +9,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxsample import random
 from jaxsample._core.arguments import as_real, as_setting, require
-from jaxsample._core.elementary import cos, sin
 from jaxsample._core.loop import take
 from jaxsample._core.platform import stored, tuned_jit
 from jaxsample._core.struct import Struct
@@ -125,7 +124,7 @@ class LikelihoodField(Sensor):
 
     def _ends_on_robot(self, ranges: Array) -> tuple[Array, Array, Array]:
         ranges, angles = jnp.where(self._is_used(ranges), ranges, 0), jnp.asarray(self.angles)
-        return compose(self.mount, (ranges * cos(angles), ranges * sin(angles), angles))
+        return compose(self.mount, (ranges * jnp.cos(angles), ranges * jnp.sin(angles), angles))
 
     def _on_grid(self, pose: Array) -> tuple[Array, Array, Array]:
         """In cells."""
@@ -137,7 +136,14 @@ class LikelihoodField(Sensor):
         column, row, heading = self._on_grid(pose)
         # Stored, or each would be worked out again for every pair of a beam and a particle.
         x, y, column, row, c, s = stored(
-            (x / self.resolution, y / self.resolution, column, row, cos(heading), sin(heading))
+            (
+                x / self.resolution,
+                y / self.resolution,
+                column,
+                row,
+                jnp.cos(heading),
+                jnp.sin(heading),
+            )
         )
         cells = self._cell(column + c * x - s * y, row + s * x + c * y)
         return take(self._field.scores, cells), self._is_used(ranges)

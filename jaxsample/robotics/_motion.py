@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real, as_setting, is_finite, require
-from jaxsample._core.elementary import cos, sin, sinc, wrap
+from jaxsample._core.elementary import sinc, wrap
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.struct import Struct
 
@@ -58,7 +58,7 @@ class ArcMotion(Motion):
         distance, turn = control
         turn += self.heading_noise * _root(jnp.abs(distance)) * noise[0]
         distance += self.distance_noise * jnp.abs(distance) * noise[1]
-        return distance * cos(pose[2] + turn), distance * sin(pose[2] + turn), turn
+        return distance * jnp.cos(pose[2] + turn), distance * jnp.sin(pose[2] + turn), turn
 
 
 class VelocityMotion(Motion):
@@ -84,7 +84,7 @@ class VelocityMotion(Motion):
         chord = (v + sds[0] * noise[0]) * dt * sinc(half_turn)
         direction = pose[2] + half_turn
         turn = 2 * half_turn + sds[2] * dt * noise[2]
-        return chord * cos(direction), chord * sin(direction), turn
+        return chord * jnp.cos(direction), chord * jnp.sin(direction), turn
 
     def check_controls(self, controls: Array) -> None:
         require(
@@ -126,7 +126,7 @@ class OdometryMotion(Motion):
         second_error = _root(a1 * second**2 + a2 * move**2) * noise[2]
         move += _root(a3 * move**2 + a4 * (first**2 + second**2)) * noise[1]
         direction = pose[2] + first + first_error
-        c, s = cos(direction), sin(direction)
+        c, s = jnp.cos(direction), jnp.sin(direction)
         return move * c - side * s, move * s + side * c, turn + first_error + second_error
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real, is_concrete, is_finite, require
-from jaxsample._core.elementary import cos, sin, wrap
+from jaxsample._core.elementary import wrap
 from jaxsample._core.rounding import USE_FLOAT64
 
 # Here float32 moves in steps of a millimetre.
@@ -51,7 +51,7 @@ def inverse(pose: Any) -> tuple[Array, Array, Array]:
 
 def compose(pose: Any, local: Any) -> tuple[Array, Array, Array]:
     """The pose that lies at `local` in the frame of `pose`."""
-    c, s = cos(pose[2]), sin(pose[2])
+    c, s = jnp.cos(pose[2]), jnp.sin(pose[2])
     x, y = pose[0] + c * local[0] - s * local[1], pose[1] + s * local[0] + c * local[1]
     return x, y, pose[2] + local[2]
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 
 from jaxsample import random
 from jaxsample._core.elementary import wrap
+from jaxsample._core.fast_sines import with_fast_sines
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.platform import stored
 from jaxsample._core.problems import blank_if
@@ -85,9 +86,10 @@ class Steps(Struct):
 
     def _updated(self, key: Array, state: Belief, observation: PyTree) -> tuple[Belief, Array]:
         search_key, thin_key = random.split(key)
+        sensing = with_fast_sines(self.sensing)
         size, dtype = len(state.log_weights), state.cloud.dtype
         elsewhere = state.elsewhere + (1 - state.elsewhere) * self.kidnap_probability
-        log_weights = state.log_weights + log_likelihoods(self.sensing, observation, state.cloud)
+        log_weights = state.log_weights + log_likelihoods(sensing, observation, state.cloud)
         is_poor = (state.running_fit < self.search_below) & (state.since_search >= MEMORY)
         is_empty = ~(log_weights > -jnp.inf).any()
         searched = (state.elsewhere == 1) | ((is_poor | is_empty) & (elsewhere > 0))
@@ -98,9 +100,7 @@ class Steps(Struct):
             return cloud, jnp.where(jnp.isfinite(log_total), kept, jnp.nan)
 
         def search() -> tuple[Array, Array]:
-            found, scores = candidates(
-                search_key, self.sensing, observation, self.num_candidates, dtype
-            )
+            found, scores = candidates(search_key, sensing, observation, self.num_candidates, dtype)
             return thin(
                 jnp.concatenate([state.cloud, found], 1),
                 jnp.concatenate([log_weights + jnp.log1p(-elsewhere), scores + jnp.log(elsewhere)]),

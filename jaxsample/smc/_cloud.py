@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxsample._core.arguments import working_dtype
 from jaxsample._core.loop import take
@@ -28,18 +28,19 @@ class Weighing(Struct):
     total: Float[Array, ""]
     log_total: Float[Array, ""]
     ess: Float[Array, ""]
-    num_nans: Int[Array, ""]
+    has_nans: Bool[Array, ""]
 
     @classmethod
     def of(cls, raw: Float[Array, " n"]) -> Self:
-        is_nan = jnp.isnan(raw)
-        log_weights = jnp.where(is_nan, -jnp.inf, raw)
+        # One fused sum, where counting them would take two passes.
+        has_nans = jnp.isnan(jnp.abs(lax.stop_gradient(raw)).sum())
+        log_weights = jnp.where(jnp.isnan(raw), -jnp.inf, raw)
         top = lax.stop_gradient(log_weights).max()
-        relative = stored(jnp.exp(log_weights - top))
+        relative = jnp.exp(log_weights - top)
         total = relative.sum()
         log_total = jnp.where(jnp.isfinite(top), top + jnp.log(total), top)
         ess = jnp.clip(total**2 / (relative**2).sum(), 1, len(raw))
-        return cls(log_weights, relative, total, log_total, ess, is_nan.sum(dtype=np.int32))
+        return cls(log_weights, relative, total, log_total, ess, has_nans)
 
     def moments(self, cloud: PyTree) -> tuple[PyTree, PyTree]:
         """Each element's mean and variance. A particle of no weight may hold anything."""

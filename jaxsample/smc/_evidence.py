@@ -36,13 +36,14 @@ class Evidence(Struct):
         total, remainder = two_sum(self.total, log_likelihood + self.remainder)
         return self.replace(total=total, remainder=remainder)
 
-    def resampled(self, log_weights: Float[Array, " n"], ancestors: Int[Array, " n"]) -> "Evidence":
+    def lineage(self, log_weights: Array, ancestors: Int[Array, " n"]) -> tuple[Array, Array]:
+        """The banked variance and the families after resampling."""
         variance = self._variance_of_families(log_weights)
         is_spent = variance > 1 / _FEWEST_FAMILIES
         founders = lax.iota(np.int32, len(ancestors))
-        return self.replace(
-            banked_variance=self.banked_variance + jnp.where(is_spent, variance, 0),
-            families=jnp.where(is_spent, founders, take(self.families, ancestors)),
+        return (
+            self.banked_variance + jnp.where(is_spent, variance, 0),
+            jnp.where(is_spent, founders, take(self.families, ancestors)),
         )
 
     def stderr(self, log_weights: Float[Array, " n"]) -> Float[Array, ""]:

@@ -39,7 +39,7 @@ def fewest_effective(size: int) -> float:
 
 
 def fault_of(weighing: Weighing, mean: PyTree, was_valid: Array) -> Int[Array, ""]:
-    has_nans, is_empty = weighing.num_nans > 0, weighing.log_total == -jnp.inf
+    has_nans, is_empty = weighing.has_nans, weighing.log_total == -jnp.inf
     is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(mean)]).all()
     by_urgency = {
         SPENT: ~was_valid,

@@ -1,7 +1,7 @@
 """One step of the particle filter (Chopin and Papaspiliopoulos, 2020, chapter 10)."""
 
 import functools
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, as_setting, working_dtype
+from jaxsample._core.fast_sines import with_fast_sines
 from jaxsample._core.functions import TracedFunction, cast_like, num_bytes, one_of
-from jaxsample._core.platform import require_room, tuned_jit
+from jaxsample._core.platform import rarely, require_room, tuned_jit
 from jaxsample._core.problems import blank_if
 from jaxsample._core.series import as_data
 from jaxsample._core.struct import Struct, static
@@ -114,13 +115,9 @@ def advance(
 ) -> tuple[FilterState, FilterInfo, Array]:
     """Resample, move and weigh. It also gives each particle's ancestor."""
     resample_key, move_key = random.split(key)
-    size = len(state.raw_log_weights)
+    steps, size = with_fast_sines(steps), len(state.raw_log_weights)
     is_due = (state.ess < resample_below * size) | ((resample_below >= 1) & (state.time > 0))
-    state, ancestors = lax.cond(
-        is_due,
-        lambda: _resampled(resample_key, state),
-        lambda: (state, lax.iota(np.int32, size)),
-    )
+    state, ancestors = _resampled_if(is_due, resample_key, state)
     is_missing = _is_missing(y)
     cloud, log_ratios = _moved(move_key, steps, state, y, u, is_missing)
 
@@ -145,16 +142,27 @@ def advance(
     return state, info, ancestors
 
 
-def _resampled(key: Array, state: FilterState) -> tuple[FilterState, Array]:
-    log_weights, size = state.log_weights, len(state.raw_log_weights)
-    ancestors = ancestors_of(key, log_weights, size)
-    equal = state.replace(
-        cloud=pick(state.cloud, ancestors),
-        raw_log_weights=_zero_with_slope(pick(log_weights, ancestors)),
-        log_total=jnp.full_like(state.log_total, np.log(size)),
-        evidence=state.evidence.resampled(log_weights, ancestors),
-    )
-    return equal, ancestors
+def _resampled_if(is_due: Array, key: Array, state: FilterState) -> tuple[FilterState, Array]:
+    size = len(state.raw_log_weights)
+
+    def choose(key: Array, log_weights: Array, evidence: Evidence) -> tuple[Array, ...]:
+        ancestors = ancestors_of(key, log_weights, size)
+        return ancestors, *evidence.lineage(log_weights, ancestors)
+
+    def resampled() -> tuple[Any, ...]:
+        ancestors, banked, families = rarely(
+            is_due, choose, *lax.stop_gradient((key, state.log_weights, state.evidence))
+        )
+        equal = _zero_with_slope(pick(state.log_weights, ancestors))
+        log_total = jnp.full_like(state.log_total, np.log(size))
+        return pick(state.cloud, ancestors), equal, log_total, banked, families, ancestors
+
+    evidence = state.evidence
+    unchanged = (state.cloud, state.raw_log_weights, state.log_total)
+    unchanged += (evidence.banked_variance, evidence.families, lax.iota(np.int32, size))
+    *weighted, banked, families, ancestors = lax.cond(is_due, resampled, lambda: unchanged)
+    evidence = evidence.replace(banked_variance=banked, families=families)
+    return FilterState(*weighted, state.ess, evidence, state.time), ancestors
 
 
 @jax.custom_jvp

@@ -1,0 +1,125 @@
+"""One step of model-predictive control: perturb a plan, and move it toward what cost least."""
+
+from typing import Any, ClassVar, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from jaxsample import random
+from jaxsample._core.fast_sines import with_fast_sines
+from jaxsample._core.platform import matmul, stored, tuned_jit
+from jaxsample._core.problems import RowChecked
+from jaxsample.control._bounds import Box
+from jaxsample.control._rollouts import System
+from jaxsample.control._weights import ranked_last
+from jaxsample.random._bits import fused_bits
+
+
+class Plan(RowChecked):
+    """What a controller carries from step to step, with a report on the last one.
+
+    Attributes:
+        controls: the plan from the next step on, one row for each step of the horizon.
+        cost: the predicted total of the plan whose first control was just given out.
+        ess: of the rollouts' weights. A low one is normal.
+        num_ignored: how many rollouts had a cost of NaN or infinity.
+    """
+
+    MESSAGES: ClassVar = {
+        1: "No rollout had a finite cost, so the control is NaN. Look for NaN in the state, the "
+        "dynamics and the settings, and give obstacles a large finite cost.",
+    }
+    controls: Array
+    cost: Array
+    ess: Array
+    num_ignored: Array
+
+
+class Strategy(Protocol):
+    """What `improve` needs of a controller."""
+
+    @property
+    def num_rollouts(self) -> int: ...
+
+    @property
+    def num_iterations(self) -> int: ...
+
+    @property
+    def num_warmup(self) -> int: ...
+
+    @property
+    def box(self) -> Box: ...
+
+    def weigh(self, costs: Array) -> Array: ...
+
+    def next_sd(self, sd: Array, offsets: Array, weights: Array) -> Array: ...
+
+
+@tuned_jit()
+def improve(
+    key: Array, controller: Strategy, system: System, x: PyTree, state: Plan
+) -> tuple[Plan, Array]:
+    controls, system = state.controls, with_fast_sines(system)
+    lower, upper, first_sd = controller.box.spread_over(controls)
+    shape, dtype = (*controls.shape, controller.num_rollouts), controls.dtype
+
+    def iterate(turn: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        plan, sd, *_ = carry
+        noise = _mirrored_noise(random.fold_in(key, turn), shape, dtype)
+        tried = plan[..., None] + sd[..., None] * noise
+        tried = stored(jnp.clip(tried, lower[..., None], upper[..., None]))
+        costs = ranked_last(system.total_costs(x, tried))
+        weights = controller.weigh(costs)
+        is_valid = weights.sum() > 0
+        return (
+            jnp.where(is_valid, jnp.clip(matmul(tried, weights), lower, upper), plan),
+            jnp.where(is_valid, controller.next_sd(sd, tried - plan[..., None], weights), sd),
+            tried[..., costs.argmin()],
+            costs,
+            weights,
+        )
+
+    start = jnp.clip(controls, lower, upper)
+    blank = jnp.zeros(shape[-1], dtype)
+    warmup = controller.num_warmup and jnp.where(jnp.isnan(state.cost), controller.num_warmup, 0)
+    plan, _, best, costs, weights = lax.fori_loop(
+        0, warmup + controller.num_iterations, iterate, (start, first_sd, start, blank, blank)
+    )
+    plan, cost = _unless_worse(system, x, plan, best, costs, weights)
+    ok = weights.sum() > 0
+    # After a fault the old plan is kept, so that the next step can recover.
+    plan = jnp.where(ok, plan, controls)
+    state = Plan(
+        ok=ok,
+        fault=(~ok).astype(np.int8),
+        controls=jnp.concatenate([plan[1:], plan[-1:]]),
+        cost=jnp.where(ok, cost, jnp.nan),
+        ess=1 / (weights**2).sum(),
+        num_ignored=(costs == jnp.inf).sum(dtype=np.int32),
+    )
+    return state, jnp.where(ok, plan[0], jnp.nan)
+
+
+def _mirrored_noise(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Pairs of opposite perturbations, which cancel where the cost cannot tell them apart.
+
+    The first is zero, so the plan itself is tried.
+    """
+    half = (*shape[:-1], (shape[-1] + 1) // 2)
+    noise = random.bits_to_normal(fused_bits(key, half, dtype))
+    noise = stored(jnp.where(lax.iota(np.int32, half[-1]) == 0, 0, noise))
+    return jnp.concatenate([noise, -noise], -1)[..., : shape[-1]]
+
+
+def _unless_worse(
+    system: System, x: PyTree, mean: Array, best: Array, costs: Array, weights: Array
+) -> tuple[Array, Any]:
+    """The mean of ways round both sides of an obstacle runs into it; then take the best rollout.
+
+    With a convex cost, the mean plan never costs more than the rollouts' mean cost.
+    """
+    cost = ranked_last(system.total_costs(x, mean[..., None])[0])
+    is_worse = cost > (weights * jnp.where(weights > 0, costs, 0)).sum()
+    return jnp.where(is_worse, best, mean), jnp.where(is_worse, costs.min(), cost)
