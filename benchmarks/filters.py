@@ -137,11 +137,15 @@ def _laser() -> None:
 
         def ours(seed: int, size: int = size) -> js.robotics.Track:
             key, motion = jax.random.key(seed), localise_laser.MOTION
-            return js.robotics.localize(key, motion, sensor, *log, num_particles=size, progress=False)
+            return js.robotics.localize(
+                key, motion, sensor, *log, num_particles=size, progress=False
+            )
 
         def check(track: js.robotics.Track, updates: list[int] = updates) -> None:
             require(track.ok and np.mean(track.fit) > 0.8, "the robot was not found")
             updates.append(int(track.updated.sum()))
 
         timing = race({"ours": ours}, check, rounds=3)["ours"]
-        print_row(f"{size:,}", f"{updates[0] / timing.seconds:,.0f}", f"{timing.compile_seconds:.1f}")
+        print_row(
+            f"{size:,}", f"{updates[0] / timing.seconds:,.0f}", f"{timing.compile_seconds:.1f}"
+        )

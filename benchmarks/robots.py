@@ -37,7 +37,10 @@ def velocity(xp: Any, x: Any, y: Any, heading: Any, control: Any, noise: Any) ->
     sd = (ALPHA * (v**2 + omega**2)) ** 0.5
     omega = omega + sd * noise[1]
     radius, after = (v + sd * noise[0]) / omega, heading + omega * dt
-    x, y = x + radius * (xp.sin(after) - xp.sin(heading)), y + radius * (xp.cos(heading) - xp.cos(after))
+    x, y = (
+        x + radius * (xp.sin(after) - xp.sin(heading)),
+        y + radius * (xp.cos(heading) - xp.cos(after)),
+    )
     return x, y, after + sd * dt * noise[2]
 
 
@@ -58,7 +61,9 @@ MOTIONS = {
 
 
 def motion() -> None:
-    print_header("Model", "jaxsample, ms", "Compile, s", "Peers, ms", "Ten times as many, s", "Peak MB")
+    print_header(
+        "Model", "jaxsample, ms", "Compile, s", "Peers, ms", "Ten times as many, s", "Peak MB"
+    )
     for name in MOTIONS:
         contenders = _movers(name, 10**6)
         timings = race(contenders, _like(np.stack(contenders["NumPy"](99), 1)), rounds=5)
@@ -120,19 +125,26 @@ def effort(xp: Any, x: tuple[Any, Any], u: Any, t: Any) -> Any:
 
 
 def mppi() -> None:
-    """Each contender swings the pendulum up from Python, one call for each control."""
+    """Each contender swings the pendulum up. Times are for one control."""
     print_header("Rollouts", "Call", "jaxsample, ms", "Compile, s", "Peers, ms")
     for size in (ROLLOUTS, 10 * ROLLOUTS):
         functions = (functools.partial(function, jnp) for function in (swing, effort))
         controller = js.control.MPPI(
             *functions, lower=-TORQUE, upper=TORQUE, noise=1.0, temperature=1.0, num_rollouts=size
         )
-        calls = {"bare": controller.step, "under `jax.jit`": jax.jit(controller.step)}
+        calls = {"`jax.jit(step)`": jax.jit(controller.step), "`step`, bare": controller.step}
         contenders = {name: _our_loop(controller, step) for name, step in calls.items()}
+        contenders = {"`simulate`": functools.partial(_simulated, controller)} | contenders
         timings = race(contenders | {"NumPy": _numpy_loop(size)}, _is_upright, rounds=3)
-        for name in calls:
+        for name in contenders:
             pair = {"ours": timings[name], "NumPy": timings["NumPy"]}
             print_row(f"{size:,}", name, *beside(pair, CONTROL_STEPS))
+
+
+def _simulated(controller: js.control.MPPI, seed: int) -> tuple[float, float]:
+    key, x, plan = jax.random.key(seed), (np.pi, 0.0), np.zeros(HORIZON)
+    run = js.control.simulate(key, controller, x, plan, CONTROL_STEPS, progress=False)
+    return tuple(np.asarray(part)[-1] for part in run.states)
 
 
 def _our_loop(controller: js.control.MPPI, step: Callable[..., Any]) -> Callable[[int], Any]:

@@ -39,7 +39,11 @@ class CommandedMotion(js.robotics.Motion):
 
 def follow(key: jax.Array, log: Log, num_particles: int) -> js.robotics.Track:
     camera = js.robotics.RangeBearing(
-        log.landmarks, range_noise=0.05, bearing_noise=0.025, relative_range_noise=0.03, max_range=10
+        log.landmarks,
+        range_noise=0.05,
+        bearing_noise=0.025,
+        relative_range_noise=0.03,
+        max_range=10,
     )
     return js.robotics.localize(
         key, CommandedMotion(), camera, log.commands, log.sightings, num_particles=num_particles
@@ -104,7 +108,9 @@ def main() -> None:
         if not options.causal:
             poses = combined(track, follow(backward_key, reversed_in_time(log), options.particles))
         table = np.column_stack([log.times, poses])
-        np.savetxt(options.out, table, "%.3f,%.4f,%.4f,%.4f", header="time,x,y,heading", comments="")
+        np.savetxt(
+            options.out, table, "%.3f,%.4f,%.4f,%.4f", header="time,x,y,heading", comments=""
+        )
         draw(log, poses).savefig(picture)
     except (ValueError, OSError, js.SamplingError) as error:
         raise SystemExit(str(error)) from None

@@ -91,7 +91,12 @@ def main() -> None:
     try:
         sensor, controls, scans = load(options.map, options.log)
         track = js.robotics.localize(
-            jax.random.key(options.seed), MOTION, sensor, controls, scans, num_particles=options.particles
+            jax.random.key(options.seed),
+            MOTION,
+            sensor,
+            controls,
+            scans,
+            num_particles=options.particles,
         )
     except ValueError as error:
         raise SystemExit(str(error)) from None

@@ -81,7 +81,9 @@ def _read_landmarks(folder: Path) -> tuple[np.ndarray, dict[float, int]]:
     landmarks = _read_by_key(folder / "Landmark_Groundtruth.dat", 5, 0, "subject")
     barcodes = _read_by_key(folder / "Barcodes.dat", 2, 1, "barcode")
     index = {subject: place for place, subject in enumerate(landmarks)}
-    index_of = {barcode: index[subject] for subject, barcode in barcodes.values() if subject in index}
+    index_of = {
+        barcode: index[subject] for subject, barcode in barcodes.values() if subject in index
+    }
     return np.array([row[1:3] for row in landmarks.values()]), index_of
 
 

@@ -15,7 +15,9 @@ class LogError(ValueError):
 def read_fields(path: Path) -> Iterator[tuple[str, list[str]]]:
     """Each line's place and fields, without blank lines and `#` comments."""
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        with (gzip.open if path.suffix == ".gz" else open)(
+            path, "rt", encoding="utf-8-sig"
+        ) as file:
             for number, line in enumerate(file, 1):
                 if fields := line.partition("#")[0].split():
                     yield f"{path}, line {number}", fields

@@ -1,5 +1,6 @@
 import os
 
+import jax
 import pytest
 from jaxtyping import install_import_hook
 
@@ -13,6 +14,8 @@ CHECKED = {
     "direct": ["_bound", "_cells"],
     "estimate": ["_moments", "_verdict", "_weighted"],
     "mcmc": ["_flat", "_history", "_hmc_tuning", "_metric", "_step_size", "_trajectory"],
+    "robotics": ["_update"],
+    "smc": ["_evidence"],
     "random": ["_threefry", "_transforms"],
     "weights": ["_shares"],
 }
@@ -21,8 +24,16 @@ install_import_hook(
     f"{typechecker.__name__}.check",
 )
 
+# Most of a quick test's time is compiling, and these more than halve it. The slow tests take every
+# sampler through the compiler as users have it.
+QUICK_COMPILER = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11):
+    QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"
+
 
 def pytest_configure(config):
+    if config.option.markexpr == "not slow":
+        os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
     # A false alarm on a healthy run fails the test that raised it.
     config.addinivalue_line("filterwarnings", "error::jaxsample.SamplingWarning")
 

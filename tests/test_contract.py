@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import chex
 import jax
@@ -110,6 +110,59 @@ def repeating(cache, token):
     return captured.logits, cache
 
 
+class Sliding(js.robotics.Motion):
+    CONTROLS: ClassVar = ("distance",)
+    NUM_NOISES: ClassVar = 1
+
+    def change(self, pose, control, noise):
+        return captured.shift + noise[0], 0, 0
+
+
+def propagated(key, shift):
+    captured.shift = shift
+    poses = js.robotics.propagate(key, Sliding(), np.zeros((SHAPE[0] * SHAPE[1], 3)), [[0]])
+    return poses[:, 0].reshape(SHAPE)
+
+
+def localized(key, shift):
+    captured.shift = shift
+    camera, unseen = js.robotics.RangeBearing([[0, 0]], 1, 1), np.full((1, 1, 3), np.nan)
+    sizes = {"num_particles": SHAPE[0] * SHAPE[1], "num_candidates": 1, "cell_size": 100}
+    track = js.robotics.localize(key, Sliding(), camera, [[0]], unseen, start=[0, 0, 0], **sizes)
+    return track.state.cloud[0].reshape(SHAPE)
+
+
+RENEWING = js.smc.StateSpaceModel(
+    lambda key: captured.shift + jax.random.normal(key),
+    lambda key, x, u: captured.shift + jax.random.normal(key),
+    lambda y, x, u: shifted_normal(x),
+    lambda to, from_, u: shifted_normal(to),
+)
+
+
+def smoothed(key, shift):
+    captured.shift = shift
+    keys = jax.random.split(key)
+    filtered = js.smc.particle_filter(
+        keys[0], RENEWING, np.zeros(SHAPE[0]), num_particles=1000, keep_particles=True
+    )
+    return js.smc.smooth(keys[1], filtered, SHAPE[1], num_candidates=4).paths.T
+
+
+def steered(key, shift):
+    captured.shift = shift
+    controller = js.control.CEM(
+        lambda x, u, t: x, lambda x, u, t: -shifted_normal(u), noise=3.0, num_rollouts=64
+    )
+    controls = js.control.simulate(key, controller, 0.0, [0.0], SHAPE[0]).controls
+    return jnp.broadcast_to(controls[:, None], SHAPE)
+
+
+def minimized(key):
+    found = js.control.minimize(key, lambda x: -shifted_normal(x), 0.0, tolerance=1e-3)
+    return types.SimpleNamespace(value=found.x)
+
+
 def shifted_normal(x):
     # The same function object on every call, reading a global that changes.
     return -0.5 * (x - captured.shift) ** 2
@@ -161,6 +214,11 @@ SAMPLERS = {
     "decoding.sample": tokens(lambda key, x: js.decoding.sample(key, x, top_p=0.9).tokens),
     "decoding.verify": tokens(verified),
     "decoding.generate": tokens(generated),
+    "propagate": Sampler(propagated),
+    "localize": Sampler(localized),
+    "particle_filter and smooth": Sampler(smoothed),
+    "control.simulate": Sampler(steered),
+    "control.minimize": estimates(minimized),
     "HMC": chains(js.mcmc.HMC),
     "RandomWalk": chains(js.mcmc.RandomWalk),
     "MetropolisHastings": chains(

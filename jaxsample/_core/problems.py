@@ -5,7 +5,7 @@ with no host callback, and becomes text only when someone reads it.
 """
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -117,6 +117,14 @@ class Checked(Struct):
         """Raise `SamplingError` unless `ok`."""
         if messages := self.problems:
             raise SamplingError("\n".join(messages))
+
+    def _report(self, plural: str, facts: Callable[[], str]) -> str:
+        """For `__repr__`: the verdict, the `facts` of one run, and its problems."""
+        if not is_concrete(self.checks):
+            return f"{type(self).__name__}, traced"
+        if np.ndim(self.ok):
+            return f"{np.size(self.ok)} {plural}: {int(np.sum(self.ok))} ok"
+        return "\n".join([f"{'ok' if self.ok else 'NOT OK'}: {facts()}", *self.problems])
 
 
 class RowChecked(Struct):

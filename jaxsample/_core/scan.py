@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample._core.loop import ChunkedLoop, write_row
 from jaxsample._core.platform import is_bare, tuned_jit
@@ -49,7 +49,9 @@ def _empty_rows(step: Step, state: Any, num_steps: int) -> PyTree:
 
 
 @tuned_jit(donate_argnames="rows")
-def _advance(step: Step, state: Any, rows: PyTree, start: Array, stop: Array) -> tuple[Any, PyTree]:
+def _advance(
+    step: Step, state: Any, rows: PyTree, start: ArrayLike, stop: ArrayLike
+) -> tuple[Any, PyTree]:
     def take_step(t: Array, carry: tuple[Any, PyTree]) -> tuple[Any, PyTree]:
         state, row = _take_step(step, carry[0], t)
         return state, jax.tree.map(lambda rows, row: write_row(rows, t, row), carry[1], row)

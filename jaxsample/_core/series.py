@@ -47,7 +47,7 @@ def one_step(series: PyTree) -> PyTree:
 def _arrays_of(name: str, tree: PyTree) -> PyTree:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, np.ma.MaskedArray):
-            return leaf.astype(float).filled(np.nan)
+            return np.ma.filled(leaf.astype(float), np.nan)
         if isinstance(leaf, jax.Array) or not (
             isinstance(leaf, list) or hasattr(leaf, "__array__")
         ):

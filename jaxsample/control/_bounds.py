@@ -22,7 +22,7 @@ class Box(Struct):
         low = as_real("lower", -np.inf if lower is None else lower)
         high = as_real("upper", np.inf if upper is None else upper)
         sd = None if noise is None else as_real("noise", noise)
-        shape_for("lower, upper and noise", None, low.shape, high.shape, np.shape(sd))
+        shape_for("lower, upper and noise", None, *_shapes(low, high, sd))
         require(
             (low <= high) & (low < np.inf) & (high > -np.inf),
             "lower must be at most upper, with finite numbers between them.",
@@ -33,8 +33,7 @@ class Box(Struct):
         return cls(low, high, sd)
 
     def require_fits(self, shape: tuple[int, ...]) -> None:
-        shapes = map(np.shape, (self.lower, self.upper, self.noise))
-        shape_for("lower, upper and noise", shape, *shapes)
+        shape_for("lower, upper and noise", shape, *_shapes(self.lower, self.upper, self.noise))
 
     def spread_over(self, like: Array) -> tuple[Array, Array, Array]:
         """Lower, upper and sd for each element. Traced values that are not valid give NaN."""
@@ -47,3 +46,7 @@ class Box(Struct):
             for part in parts
         )
         return lower, upper, noise
+
+
+def _shapes(*parts: Array | None) -> list[tuple[int, ...]]:
+    return [part.shape for part in parts if part is not None]

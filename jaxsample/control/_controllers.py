@@ -57,7 +57,7 @@ class Controller(Struct):
         fields["num_warmup"] = as_count("num_warmup", self.num_warmup, minimum=0)
 
     def init(self, controls: ArrayLike) -> Plan:
-        """Start from a plan of horizon × the control's shape, such as `jnp.zeros((50, 2))`."""
+        """Start from a plan of horizon x the control's shape, such as `jnp.zeros((50, 2))`."""
         values = as_real("controls", controls)
         if not values.ndim or not values.size:
             raise ValueError(

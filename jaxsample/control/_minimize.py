@@ -43,16 +43,11 @@ class Minimum(Checked):
     num_iterations: Array
 
     def __repr__(self) -> str:
-        if not is_concrete(self.checks):
-            return "Minimum, traced"
-        if np.ndim(self.ok):
-            return f"{np.size(self.ok)} minima: {int(np.sum(self.ok))} ok"
-        verdict = "ok" if self.ok else "NOT OK"
-        lines = [
-            f"{verdict}: cost {self.cost:.7g} after {self.num_iterations} iterations",
-            format_elements({"value": (named_leaves(jax.device_get(self.x)), ".7g")}),
-        ]
-        return "\n".join([*lines, *self.problems])
+        return self._report("minima", self._facts)
+
+    def _facts(self) -> str:
+        table = format_elements({"value": (named_leaves(jax.device_get(self.x)), ".7g")})
+        return f"cost {self.cost:.7g} after {self.num_iterations} iterations\n{table}"
 
 
 def minimize(
@@ -130,7 +125,7 @@ def _minimize(
     cost: TracedFunction,
     init: PyTree,
     box: Box,
-    max_iterations: Array,
+    max_iterations: ArrayLike,
     tolerance: Array,
     num_samples: int,
     num_elites: int,
@@ -207,7 +202,7 @@ def _refitted(
 
 
 def _reflected(points: Float[Array, "d n"], lower: Array, upper: Array) -> Float[Array, "d n"]:
-    """Clipping would leave the cost flat outside the bounds, where the search could lose its way."""
+    """Clipping would leave the cost flat outside the bounds, where the search would get lost."""
     lower, upper = lower[:, None], upper[:, None]
     period = 2 * (upper - lower)
     is_beyond = (period > 0) & (period < jnp.inf) & ((points < lower) | (points > upper))

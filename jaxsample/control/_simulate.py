@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
-from jaxsample._core.arguments import as_count, as_key, is_concrete
+from jaxsample._core.arguments import as_count, as_key
 from jaxsample._core.functions import TracedFunction, cast_like, num_bytes, require_like
 from jaxsample._core.platform import require_room, tuned_jit
 from jaxsample._core.problems import Checked, Problem, announce, invalid
@@ -36,15 +36,11 @@ class Trajectory(Checked):
     plan: Plan
 
     def __repr__(self) -> str:
-        if not is_concrete(self.checks):
-            return "Trajectory, traced"
-        if np.ndim(self.ok):
-            return f"{np.size(self.ok)} trajectories: {int(np.sum(self.ok))} ok"
-        facts = (
-            f"{'ok' if self.ok else 'NOT OK'}: {len(self.costs):,} steps cost "
-            f"{np.sum(np.asarray(self.costs)):.6g}; median ESS {np.median(self.ess):,.0f}"
-        )
-        return "\n".join([facts, *self.problems])
+        return self._report("trajectories", self._facts)
+
+    def _facts(self) -> str:
+        total, ess = np.asarray(self.costs).sum(), np.median(self.ess)
+        return f"{len(self.costs):,} steps cost {total:.6g}; median ESS {ess:,.0f}"
 
 
 def simulate(

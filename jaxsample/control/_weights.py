@@ -1,4 +1,4 @@
-"""From costs to weights. A cost that is not finite gets none; if all are so, the weights are NaN."""
+"""From costs to weights. A cost that is not finite gets none; if none is finite, all are NaN."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.problems import RowChecked
 from jaxsample._core.struct import Struct
@@ -19,7 +19,7 @@ class Belief(Struct):
     """What a localiser carries from step to step.
 
     Attributes:
-        cloud: 3 × N; `particles` is its transpose.
+        cloud: 3 x N; `particles` is its transpose.
         log_weights: normalised.
         travel: the noiseless motion since the last update, in the frame of the pose then.
         elsewhere: the probability that the cloud says nothing of where the robot is.
@@ -73,7 +73,7 @@ class Fix(RowChecked):
     searched: Array
 
 
-def first_belief(cloud: Array, elsewhere: float, cell_size: Array) -> Belief:
+def first_belief(cloud: Array, elsewhere: float, cell_size: ArrayLike) -> Belief:
     dtype, size = cloud.dtype, cloud.shape[1]
     return Belief(
         cloud=cloud,

@@ -50,7 +50,7 @@ def clusters(
     cell_size: ArrayLike = CELL_SIZE,
     max_clusters: int = 8,
 ) -> Clusters:
-    """Group N × 3 poses by place and heading.
+    """Group N x 3 poses by place and heading.
 
     A cluster starts at the heaviest cell, and takes in all within four sds of it until it stops
     growing. So one wide cloud is one cluster. The probabilities add up to less than 1 if

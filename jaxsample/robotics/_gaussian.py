@@ -1,5 +1,7 @@
 """Gaussian summaries of a pose: from a cloud's moments, or by linearising a motion."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +19,7 @@ from jaxsample.robotics._poses import as_pose, as_poses, require_near_origin
 
 
 class PoseGaussian(Struct):
-    """A mean (x, y, heading) and its 3 × 3 covariance."""
+    """A mean (x, y, heading) and its 3 x 3 covariance."""
 
     mean: Array
     covariance: Array
@@ -46,7 +48,7 @@ class PoseGaussian(Struct):
 
 
 def pose_moments(poses: ArrayLike, log_weights: ArrayLike | None = None) -> PoseGaussian:
-    """The mean and covariance of N × 3 poses, with heading as an angle.
+    """The mean and covariance of N x 3 poses, with heading as an angle.
 
     The mean heading is that of the headings' mean unit vector, and each is taken within π of it.
     """
@@ -79,7 +81,7 @@ def linearize(
     return _linearize(change, pose, covariance, controls, motion.NUM_NOISES, bool(paths))
 
 
-def as_weighted_poses(poses: ArrayLike, log_weights: ArrayLike | None) -> tuple[Array, Array]:
+def as_weighted_poses(poses: ArrayLike, log_weights: ArrayLike | None) -> tuple[Array, Any]:
     poses = as_poses("poses", poses, 2)
     require(len(poses) > 0, "poses must have one row or more.")
     if log_weights is None:

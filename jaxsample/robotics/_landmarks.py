@@ -25,7 +25,7 @@ class RangeBearing(Sensor):
     drawn back. An outlier is uniform in range and bearing.
 
     Attributes:
-        landmarks: L × 2 positions.
+        landmarks: L x 2 positions.
         range_noise, relative_range_noise: the range's scale is the first plus the second times
             the measured range.
         max_range: a longer reading is ignored. A global start lies this near to the landmarks.
@@ -114,8 +114,8 @@ class RangeBearing(Sensor):
         """Each row's landmark, range and bearing, and whether to use it."""
         indices, distances, bearings = observation.T
         is_used = is_finite(observation).all(1) & (distances > 0) & (distances <= self.max_range)
-        spots = jnp.asarray(self.landmarks).at[jnp.where(is_used, indices, 0).astype(np.int32)]
-        spots = spots.get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+        named = jnp.asarray(self.landmarks).at[jnp.where(is_used, indices, 0).astype(np.int32)]
+        spots = named.get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
         return spots, jnp.where(is_used, distances, 1), jnp.where(is_used, bearings, 0), is_used
 
     def _errors(self, observation: Array, pose: Array) -> tuple[Array, Array, Array]:
@@ -137,7 +137,7 @@ class RangeBearing(Sensor):
         return 1 / (falloff * area), predicted, is_used
 
     def _range_scale(self, distance: Array) -> Array:
-        return self.range_noise + self.relative_range_noise * distance
+        return distance * self.relative_range_noise + self.range_noise
 
     def _corners(self) -> tuple[Array, Array]:
         """The lower corner and the sides of the box that the robot could be in."""

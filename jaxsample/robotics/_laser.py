@@ -69,7 +69,7 @@ class LikelihoodField(Sensor):
             fields[name] = as_setting(name, fields[name], positive=True, most=1)
         fields["min_range"] = as_setting("min_range", self.min_range)
         require(fields["min_range"] < self.max_range, "min_range must be below max_range.")
-        origin = (*self.origin, 0.0) if np.shape(self.origin) == (2,) else self.origin
+        origin = [*fields["origin"], 0.0] if np.shape(self.origin) == (2,) else self.origin
         fields.update(origin=as_pose("origin", origin), mount=as_pose("mount", self.mount))
         require_near_origin("origin", fields["origin"])
         fields["angles"] = angles = as_real("angles", self.angles)
@@ -171,13 +171,13 @@ def _as_occupancy(value: ArrayLike) -> Array:
     return occupancy
 
 
-def _score(square: ArrayLike, miss_likelihood: ArrayLike) -> Array:
+def _score(square: Array | float, miss_likelihood: ArrayLike) -> Array:
     """A beam's log likelihood, from its end's squared distance to a wall in units of hit_noise."""
     return jnp.log(miss_likelihood + (1 - miss_likelihood) * jnp.exp(-square / 2))
 
 
 @tuned_jit(runs_briefly=True)
-def _field_of(is_wall: Array, is_free: Array, reach: Array, miss_likelihood: Array) -> _Field:
+def _field_of(is_wall: Array, is_free: Array, reach: Array, miss_likelihood: ArrayLike) -> _Field:
     radius = jnp.minimum(jnp.ceil(_FARTHEST_HIT * reach), max(is_wall.shape)).astype(np.int32)
     squares = _squared_distances(is_wall, radius).astype(reach.dtype) / reach**2
     return _Field(

@@ -64,8 +64,8 @@ class ArcMotion(Motion):
 class VelocityMotion(Motion):
     """An arc at noisy speeds, then a noisy turn (Thrun, Burgard and Fox, 2005, section 5.3).
 
-    Controls are (v, ω, dt). The variances of v, ω and the final rate of turn are α₁v² + α₂ω²,
-    α₃v² + α₄ω² and α₅v² + α₆ω². Four alphas leave the final turn out.
+    Controls are (v, ω, dt). The variances of v, ω and the final rate of turn are a1 v² + a2 ω²,
+    a3 v² + a4 ω² and a5 v² + a6 ω². Four alphas leave the final turn out.
     """
 
     CONTROLS: ClassVar = ("v", "omega", "dt")
@@ -97,7 +97,7 @@ class OdometryMotion(Motion):
     """A turn, a move and a turn, each noisy (Thrun, Burgard and Fox, 2005, section 5.4).
 
     Controls are (dx, dy, dθ) in the robot's frame; `odometry_controls` makes them. Each turn's
-    variance is α₁ turn² + α₂ move², and the move's is α₃ move² + α₄ (first² + second turn²).
+    variance is a1 turn² + a2 move², and the move's is a3 move² + a4 (first² + second turn²).
     Reversing is a negative move, not two half turns.
 
     Attributes:

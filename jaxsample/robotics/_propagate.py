@@ -1,5 +1,7 @@
 """Many poses through a sequence of controls."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,9 +35,9 @@ def propagate(
     continuous along a path; `wrap_angle` brings them within ±π.
 
     Args:
-        poses: N × 3, as (x, y, heading).
-        controls: T × k, with the columns that `motion.CONTROLS` names.
-        paths: return the pose after every step, N × T × 3, in place of the last, N × 3.
+        poses: N x 3, as (x, y, heading).
+        controls: T x k, with the columns that `motion.CONTROLS` names.
+        paths: return the pose after every step, N x T x 3, in place of the last, N x 3.
 
     Raises:
         ValueError: among others, if the poses lie too far from the origin for their dtype to show
@@ -122,7 +124,7 @@ def _offsets(
         offset = _add(offset, changes)
         return offset, offset if paths else None
 
-    def block(sums: tuple[Change, Change], steps: Array) -> tuple[tuple[Change, ...], Change]:
+    def block(sums: tuple[Any, ...], steps: Array) -> tuple[tuple[Any, ...], Change | None]:
         total, remainder = sums
         base = _add(start, total)
         offset, path = lax.scan(lambda offset, t: step(base, offset, t), remainder, steps)

@@ -66,11 +66,13 @@ class Steps(Struct):
                 running_fit < _LOST_BELOW,
                 probability < _AMBIGUOUS_BELOW,
             ],
-            np.array([INVALID, UNSEEN, LOST, AMBIGUOUS], np.int8),
+            [np.int8(fault) for fault in (INVALID, UNSEEN, LOST, AMBIGUOUS)],
             np.int8(0),
         )
-        report = blank_if(is_invalid, (place.mean, place.covariance, probability, fit))
-        fix = Fix(fault == 0, fault, *report, updated, searched)
+        pose, covariance, probability, fit = blank_if(
+            is_invalid, (place.mean, place.covariance, probability, fit)
+        )
+        fix = Fix(fault == 0, fault, pose, covariance, probability, fit, updated, searched)
         return state.replace(running_fit=running_fit), fix
 
     def _moved(self, key: Array, state: Belief, control: Array) -> Belief:

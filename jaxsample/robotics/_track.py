@@ -3,11 +3,10 @@
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
-from jaxsample._core.arguments import as_key, is_concrete
+from jaxsample._core.arguments import as_key
 from jaxsample._core.loop import read_row
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.problems import Checked, Problem, announce, doubtful, invalid
@@ -42,19 +41,17 @@ class Track(Checked):
     state: Belief
 
     def __repr__(self) -> str:
-        if not is_concrete(self.checks):
-            return "Track, traced"
-        if np.ndim(self.ok):
-            return f"{np.size(self.ok)} tracks: {int(np.sum(self.ok))} ok"
+        return self._report("tracks", self._facts)
+
+    def _facts(self) -> str:
         host = jax.device_get(self)
         x, y, heading = host.poses[-1]
-        lines = [
-            f"{'ok' if self.ok else 'NOT OK'}: {len(host.poses):,} steps, {host.trusted.sum():,} "
-            f"trusted; {host.updated.sum():,} updates, {host.searched.sum():,} with a search",
+        return (
+            f"{len(host.poses):,} steps, {host.trusted.sum():,} trusted; {host.updated.sum():,} "
+            f"updates, {host.searched.sum():,} with a search\n"
             f"ends at x {x:.3f}, y {y:.3f}, heading {heading:.3f}, with probability "
-            f"{host.probabilities[-1]:.3f} and a recent fit of {host.state.running_fit:.2f}",
-        ]
-        return "\n".join([*lines, *self.problems])
+            f"{host.probabilities[-1]:.3f} and a recent fit of {host.state.running_fit:.2f}"
+        )
 
 
 def localize(
@@ -86,8 +83,8 @@ def localize(
     """
     key, localizer = as_key(key), Localizer(motion, sensor, **settings)
     observations, num_steps = as_series("observations", observations)
-    controls, _ = as_series("controls", as_controls("controls", motion, controls, 2), num_steps)
-    log = _Log(key, localizer.traced(observations), controls, observations)
+    rows, _ = as_series("controls", as_controls("controls", motion, controls, 2), num_steps)
+    log = _Log(key, localizer.traced(observations), rows, observations)
     state = localizer.init(random.fold_in(key, 0), start, start_sd)
     state, fix = scan_steps("Localising", log, state, num_steps, progress)
     track = Track(

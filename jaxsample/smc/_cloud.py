@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxsample._core.arguments import working_dtype
 from jaxsample._core.loop import take
-from jaxsample._core.platform import stored
 from jaxsample._core.struct import Struct
 from jaxsample.weights import resample
 
@@ -46,7 +45,7 @@ class Weighing(Struct):
         """Each element's mean and variance. A particle of no weight may hold anything."""
         leaves, structure = jax.tree.flatten(cloud)
         means, variances = zip(*map(self._moments, leaves), strict=True)
-        return structure.unflatten(means), structure.unflatten(variances)
+        return jax.tree.unflatten(structure, means), jax.tree.unflatten(structure, variances)
 
     def _moments(self, leaf: Array) -> tuple[Array, Array]:
         leaf = jnp.where(self.relative == 0, 0, leaf.astype(real_dtype(leaf)))

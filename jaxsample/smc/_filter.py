@@ -111,7 +111,7 @@ class ParticleFilter(Struct):
 
 
 def advance(
-    key: Array, steps: Steps, resample_below: ArrayLike, state: FilterState, y: PyTree, u: PyTree
+    key: Array, steps: Steps, resample_below: Any, state: FilterState, y: PyTree, u: PyTree
 ) -> tuple[FilterState, FilterInfo, Array]:
     """Resample, move and weigh. It also gives each particle's ancestor."""
     resample_key, move_key = random.split(key)
@@ -158,11 +158,13 @@ def _resampled_if(is_due: Array, key: Array, state: FilterState) -> tuple[Filter
         return pick(state.cloud, ancestors), equal, log_total, banked, families, ancestors
 
     evidence = state.evidence
-    unchanged = (state.cloud, state.raw_log_weights, state.log_total)
-    unchanged += (evidence.banked_variance, evidence.families, lax.iota(np.int32, size))
-    *weighted, banked, families, ancestors = lax.cond(is_due, resampled, lambda: unchanged)
+    weighted = (state.cloud, state.raw_log_weights, state.log_total)
+    lineage = (evidence.banked_variance, evidence.families, lax.iota(np.int32, size))
+    cloud, log_weights, log_total, banked, families, ancestors = lax.cond(
+        is_due, resampled, lambda: (*weighted, *lineage)
+    )
     evidence = evidence.replace(banked_variance=banked, families=families)
-    return FilterState(*weighted, state.ess, evidence, state.time), ancestors
+    return FilterState(cloud, log_weights, log_total, state.ess, evidence, state.time), ancestors
 
 
 @jax.custom_jvp
@@ -201,8 +203,7 @@ def _moved(
 
 
 def _is_missing(y: PyTree) -> Array:
-    leaves = jax.tree.leaves(y)
-    return functools.reduce(jnp.logical_and, (jnp.isnan(leaf).all() for leaf in leaves), True)
+    return jnp.array([jnp.isnan(leaf).all() for leaf in jax.tree.leaves(y)]).all()
 
 
 @tuned_jit(runs_briefly=True, static_argnums=2)
@@ -220,6 +221,6 @@ def _init(key: Array, initial: TracedFunction, size: int) -> FilterState:
 
 @tuned_jit()
 def _step(
-    key: Array, steps: Steps, resample_below: ArrayLike, state: FilterState, y: PyTree, u: PyTree
+    key: Array, steps: Steps, resample_below: Any, state: FilterState, y: PyTree, u: PyTree
 ) -> tuple[FilterState, FilterInfo]:
     return advance(key, steps, resample_below, state, y, u)[:2]

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.arguments import is_concrete
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.problems import Checked
 from jaxsample._core.struct import Struct, static
@@ -18,8 +17,8 @@ class History(Struct):
     """Every step's cloud, with what `smooth` needs.
 
     Attributes:
-        log_weights: step × particle, normalised.
-        ancestors: step × particle; the index of each particle's parent in the step before.
+        log_weights: step x particle, normalised.
+        ancestors: step x particle; the index of each particle's parent in the step before.
     """
 
     clouds: PyTree
@@ -30,7 +29,7 @@ class History(Struct):
 
     @property
     def particles(self) -> PyTree:
-        """Like one state, with every leaf step × particle × ...."""
+        """Like one state, with every leaf step x particle x ...."""
         return particles_first(self.clouds, self.ancestors.ndim - 1)
 
 
@@ -59,17 +58,14 @@ class FilterResult(Checked):
     num_particles: int = static()
 
     def __repr__(self) -> str:
-        sizes = f"{self.num_particles:,} particles x {self.ess.shape[-1]:,} steps"
-        if not is_concrete(self.checks):
-            return f"Filter of {sizes}, traced"
-        if np.ndim(self.ok):
-            return f"{np.size(self.ok)} filters of {sizes}: {int(np.sum(self.ok))} ok"
-        lines = [
-            f"{'ok' if self.ok else 'NOT OK'}: {sizes}; log evidence {self.log_evidence:.3f} +- "
-            f"{self.log_evidence_stderr:.2g}; least ESS {np.min(np.asarray(self.ess)):,.0f}",
-            table_of_step("last", self.mean, self.variance, -1),
-        ]
-        return "\n".join([*lines, *self.problems])
+        return self._report("filters", self._facts)
+
+    def _facts(self) -> str:
+        return (
+            f"{self.num_particles:,} particles x {len(self.ess):,} steps; log evidence "
+            f"{self.log_evidence:.3f} +- {self.log_evidence_stderr:.2g}; least ESS "
+            f"{np.asarray(self.ess).min():,.0f}\n"
+        ) + table_of_step("last", self.mean, self.variance, -1)
 
 
 def table_of_step(name: str, mean: PyTree, variance: PyTree, step: int) -> str:

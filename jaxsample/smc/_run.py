@@ -63,6 +63,10 @@ def particle_filter(
 
     series = _Series(key, steps, online.resample_below, observations, inputs, bool(keep_particles))
     state, (info, kept) = scan_steps("Filtering", series, state, num_steps, progress)
+    history = None
+    if keep_particles:
+        clouds, log_weights, ancestors = kept
+        history = History(clouds, log_weights, ancestors, inputs, log_transition)
     checks, stderr = _judge(info.fault, state)
     result = FilterResult(
         checks=checks,
@@ -74,7 +78,7 @@ def particle_filter(
         log_evidence=state.log_evidence,
         log_evidence_stderr=stderr,
         state=state,
-        history=History(*kept, inputs, log_transition) if keep_particles else None,
+        history=history,
         num_particles=online.num_particles,
     )
     announce(result)
@@ -89,7 +93,9 @@ class _Series(Struct):
     inputs: PyTree
     keep_particles: bool = static()
 
-    def __call__(self, state: FilterState, t: Array) -> tuple[FilterState, tuple[FilterInfo, ...]]:
+    def __call__(
+        self, state: FilterState, t: Array
+    ) -> tuple[FilterState, tuple[FilterInfo, PyTree]]:
         y, u = jax.tree.map(lambda rows: read_row(rows, t), (self.observations, self.inputs))
         key = random.fold_in(self.key, t + 1)
         state, info, ancestors = advance(key, self.steps, self.resample_below, state, y, u)

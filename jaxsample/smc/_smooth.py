@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from jaxsample import random
-from jaxsample._core.arguments import as_count, as_key, is_concrete
+from jaxsample._core.arguments import as_count, as_key
 from jaxsample._core.functions import num_bytes
 from jaxsample._core.loop import read_row, take
 from jaxsample._core.platform import require_room, stored, tuned_jit
@@ -35,7 +35,7 @@ class Smoothing(Checked):
     """Paths of equal weight, given all the observations.
 
     Attributes:
-        paths: like one state, with every leaf path × step × ....
+        paths: like one state, with every leaf path x step x ....
         mean, variance: over the paths, with one row for each step.
         ess: how many different particles the paths pass through at each step, in effect.
     """
@@ -46,16 +46,13 @@ class Smoothing(Checked):
     ess: Array
 
     def __repr__(self) -> str:
-        if not is_concrete(self.checks):
-            return "Smoothing, traced"
-        if np.ndim(self.ok):
-            return f"{np.size(self.ok)} smoothings: {int(np.sum(self.ok))} ok"
-        lines = [
-            f"{'ok' if self.ok else 'NOT OK'}: {len(jax.tree.leaves(self.paths)[0]):,} paths x "
-            f"{len(self.ess):,} steps; least ESS {np.min(np.asarray(self.ess)):,.0f}",
-            table_of_step("first", self.mean, self.variance, 0),
-        ]
-        return "\n".join([*lines, *self.problems])
+        return self._report("smoothings", self._facts)
+
+    def _facts(self) -> str:
+        return (
+            f"{len(jax.tree.leaves(self.paths)[0]):,} paths x {len(self.ess):,} steps; least ESS "
+            f"{np.asarray(self.ess).min():,.0f}\n"
+        ) + table_of_step("first", self.mean, self.variance, 0)
 
 
 def smooth(
@@ -155,6 +152,7 @@ def _parents(
         lambda rows: read_row(rows, t - 1), (history.clouds, history.log_weights)
     )
     u = jax.tree.map(lambda rows: read_row(rows, t), history.inputs)
+    assert history.log_transition is not None
     over_paths = jax.vmap(history.log_transition, (-1, -1, None))
     densities = jax.vmap(over_paths, (None, -2, None))(states, pick(cloud, candidates), u)
     scores = stored(take(log_weights, candidates) + densities)

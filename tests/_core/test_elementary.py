@@ -1,0 +1,32 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsample._core import elementary
+from jaxsample._core.fast_sines import with_fast_sines
+from jaxsample._core.functions import trace_function
+
+
+def test_sines_are_close_bounded_and_keep_nan():
+    angles = np.float32([*np.linspace(-7, 7, 10**5), *np.linspace(-1e4, 1e4, 10**5)])
+    for ours, exact in ((elementary.sin, np.sin), (elementary.cos, np.cos)):
+        values = jax.jit(ours)(np.append(angles, np.float32([1e12, np.nan, np.inf])))
+        np.testing.assert_allclose(values[:-3], exact(np.float64(angles)), rtol=0, atol=2e-7)
+        assert np.abs(values[:-2]).max() <= 1
+        assert np.isnan(values[-2:]).all()
+    np.testing.assert_allclose(
+        elementary.sinc(angles), np.sinc(np.float64(angles) / np.pi), atol=3e-7
+    )
+
+
+def test_they_are_swapped_inside_loops_and_keep_their_derivatives():
+    def function(x):
+        return jnp.cos(x) + jax.lax.fori_loop(0, 2, lambda _, y: jax.jit(jnp.sin)(y), x)
+
+    swapped = with_fast_sines(trace_function("f", function, jnp.zeros(())))
+    program = jax.jit(swapped.__call__).lower(0.0).as_text()
+    assert "stablehlo.sine" not in program
+    assert "stablehlo.cosine" not in program
+    at = jnp.array([0, 0.7, np.pi / 2])
+    ours, exact = (jax.jit(jax.vmap(jax.hessian(f.__call__)))(at) for f in (swapped, function))
+    np.testing.assert_allclose(ours, exact, atol=1e-6)
