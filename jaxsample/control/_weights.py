@@ -19,8 +19,8 @@ def mppi_weights(costs: ArrayLike, temperature: ArrayLike | None = None) -> Arra
     Without a temperature, it takes the one at which the ESS is a tenth of the number of finite
     costs, whatever their scale.
 
-    >>> print(mppi_weights([200, 201, 205, jnp.nan], 1.0).round(3))
-    [0.727 0.268 0.005 0.   ]
+    >>> [round(weight, 3) for weight in mppi_weights([200, 201, 205, jnp.nan], 1.0).tolist()]
+    [0.727, 0.268, 0.005, 0.0]
     """
     if temperature is not None:
         temperature = as_setting("temperature", temperature, positive=True)

@@ -22,11 +22,7 @@ from jaxsample._core.platform import require_room, stored, tuned_jit
 from jaxsample._core.series import as_data, one_step
 from jaxsample._core.struct import Struct, static
 from jaxsample.random._draws import draw_batch
-from jaxsample.robotics._belief import (
-    Belief,
-    Fix,
-    first_belief,
-)
+from jaxsample.robotics._belief import Belief, Fix, first_belief
 from jaxsample.robotics._clusters import CELL_SIZE
 from jaxsample.robotics._motion import Motion, as_controls, require_motion, trace_motion
 from jaxsample.robotics._poses import as_poses, require_near_origin

@@ -19,8 +19,9 @@ from jaxsample.robotics._belief import AMBIGUOUS, INVALID, LOST, MEMORY, UNSEEN,
 from jaxsample.robotics._clusters import densest_cluster
 from jaxsample.robotics._poses import compose
 from jaxsample.robotics._propagate import noisy_changes
+from jaxsample.robotics._search import search
 from jaxsample.robotics._sensor import Sensing
-from jaxsample.robotics._update import candidates, log_likelihoods, thinned
+from jaxsample.robotics._update import log_likelihoods, thinned
 
 _LOST_BELOW, _AMBIGUOUS_BELOW = 0.5, 0.9
 
@@ -101,14 +102,16 @@ class Steps(Struct):
             cloud, kept = thinned(thin_key, cloud, log_weights - log_total, size, state.cell_size)
             return cloud, jnp.where(jnp.isfinite(log_total), kept, jnp.nan)
 
-        def search() -> tuple[Array, Array]:
-            found, scores = candidates(search_key, sensing, observation, self.num_candidates, dtype)
+        def widen() -> tuple[Array, Array]:
+            found, scores = search(
+                search_key, sensing, observation, self.num_candidates, state.cloud, state.cell_size
+            )
             return thin(
                 jnp.concatenate([state.cloud, found], 1),
                 jnp.concatenate([log_weights + jnp.log1p(-elsewhere), scores + jnp.log(elsewhere)]),
             )
 
-        cloud, log_weights = lax.cond(searched, search, lambda: thin(state.cloud, log_weights))
+        cloud, log_weights = lax.cond(searched, widen, lambda: thin(state.cloud, log_weights))
         after = state.replace(
             cloud=cloud,
             log_weights=log_weights,

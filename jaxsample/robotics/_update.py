@@ -1,4 +1,4 @@
-"""Weighing a cloud of poses by an observation, and searching the whole map when it fits badly."""
+"""Weighing a cloud of poses by an observation, and resampling it."""
 
 import jax
 import jax.numpy as jnp
@@ -6,10 +6,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jaxsample import random
 from jaxsample._core.batches import batch_size
 from jaxsample._core.platform import stored
-from jaxsample.random._draws import draw_batch
 from jaxsample.robotics._clusters import cell_totals
 from jaxsample.robotics._sensor import Sensing
 from jaxsample.smc._cloud import ancestors_of, pick
@@ -32,29 +30,9 @@ def log_likelihoods(sensing: Sensing, observation: PyTree, cloud: Cloud) -> Floa
     return scores.ravel()[:size].astype(cloud.dtype)
 
 
-def candidates(
-    key: Array, sensing: Sensing, observation: PyTree, count: int, dtype: np.dtype
-) -> tuple[Cloud, Float[Array, " n"]]:
-    """Poses from anywhere, with log weights whose sum is the observation's likelihood there."""
-    width = min(count, batch_size(sensing.log_likelihood, sensing.propose))
-    num_batches = -(-count // width)
-
-    def try_batch(key: Array) -> tuple[Cloud, Array]:
-        cloud, log_ratios = draw_batch(
-            lambda key: sensing.propose(key, observation), key, width, axis=-1
-        )
-        cloud = cloud.astype(dtype)
-        return cloud, log_ratios.astype(dtype) + log_likelihoods(sensing, observation, cloud)
-
-    clouds, log_weights = lax.map(try_batch, random.split(key, num_batches))
-    return clouds.swapaxes(0, 1).reshape(3, -1), log_weights.ravel() - np.log(
-        log_weights.size
-    ).item()
-
-
 def thinned(
     key: Array, cloud: Cloud, log_weights: Float[Array, " n"], size: int, cell_size: Array
-) -> tuple[Cloud, Float[Array, " size"]]:
+) -> tuple[Float[Array, "3 kept"], Float[Array, " kept"]]:
     """Resample so that improbable places keep some particles, with weights that make up for it.
 
     Plain resampling forgets a place for good as soon as one scan happens to favour another.

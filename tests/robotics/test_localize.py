@@ -10,6 +10,7 @@ from tests.robotics import world
 POSES, TRUTH, CONTROLS = world.kidnapping()
 SCANS, SIGHTINGS = (np.array([see(pose) for pose in POSES]) for see in (world.scan, world.sighting))
 SIZES = {"num_particles": 2000, "num_candidates": 50_000}
+DEFAULT_SIZES = {"num_particles": 5000, "num_candidates": None}
 
 
 def follow(sensor, observations, controls=CONTROLS, key=KEY, **settings):
@@ -68,14 +69,14 @@ def test_a_symmetric_room_leaves_two_equal_places():
         poses = world.circle((3, 3), 80)
         laser, scans = world.laser(), np.array([world.scan(pose) for pose in poses])
     controls = js.robotics.odometry_controls(poses)
-    controls[6:] = 0
-    scans[6:] = scans[5]
-    with pytest.warns(js.SamplingWarning, match="more than one place"):
-        found = follow(laser, scans, controls).state.clusters()
-    assert found.probability[:2].sum() > 0.99
-    assert found.probability[1] > 0.25
-    centre = world.composed(world.ORIGIN, [7, 4.5, 0])
-    np.testing.assert_allclose(found.mean[:2, :2].mean(0), centre[:2], atol=0.1)
+    centre, shares = world.composed(world.ORIGIN, [7, 4.5, 0]), []
+    for key in jax.random.split(KEY, 6):
+        with pytest.warns(js.SamplingWarning, match="more than one place"):
+            found = follow(laser, scans, controls, key, **DEFAULT_SIZES).state.clusters()
+        np.testing.assert_allclose(found.mean[:2, :2].mean(0), centre[:2], atol=0.1)
+        assert found.probability[:2].sum() > 0.99
+        shares.append(found.probability[0])
+    assert np.mean(shares) < 0.7
 
 
 def test_thinning_keeps_an_improbable_place_and_its_probability():
