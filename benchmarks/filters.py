@@ -145,7 +145,7 @@ def _laser() -> None:
             require(track.ok and np.mean(track.fit) > 0.8, "the robot was not found")
             updates.append(int(track.updated.sum()))
 
-        timing = race({"ours": ours}, check, rounds=3)["ours"]
+        timing = race({"ours": ours}, check, rounds=3 if size == 5000 else 1)["ours"]
         print_row(
             f"{size:,}", f"{updates[0] / timing.seconds:,.0f}", f"{timing.compile_seconds:.1f}"
         )

@@ -5,7 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax import lax
+from jaxtyping import Array, Float32
 
 from jaxsample._core.platform import on_cpu
 
@@ -13,6 +14,21 @@ from jaxsample._core.platform import on_cpu
 _PI_PARTS = (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7)
 # Taylor coefficients of sin(r) / r in r**2, which reach float32's precision up to pi / 2.
 _SINC = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7))
+# Minimax fits, lowest power first. With p the two-sided tail probability and
+# w = -log2(p (2 - p)) in [0, 31], the normal quantile is (1 - p) N(w) / D(w) to 1.2e-7.
+_NUMERATOR = (1.25331428, 0.313596676, 0.0431636566, 0.00395520928, 2.3074254e-4, 4.68548194e-6)
+_DENOMINATOR = (1.0, 0.0687503592, 0.0156973264, 7.59467122e-4, 3.91920103e-5, 1.6130463e-7)
+# log2(1 + r) / r, for 1 + r within a factor of sqrt(2) of 1, to 1.1e-6.
+_LOG2 = (
+    1.44269645,
+    -0.721363576,
+    0.480626765,
+    -0.359371629,
+    0.295699569,
+    -0.269320393,
+    0.171624605,
+)
+_SQRT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
 
 
 @jax.custom_jvp
@@ -47,6 +63,29 @@ def sinc(angle: Array) -> Array:
 def wrap(angle: Array) -> Array:
     """The same direction, from -pi to pi."""
     return angle - 2 * np.pi * jnp.round(angle * (0.5 / np.pi))
+
+
+def normal_size(inside: Array, outside: Array) -> Array:
+    """The z with P(|Z| < z) = `inside` and P(|Z| > z) = `outside`, in float32."""
+    w = -log2(outside * (2 - outside))
+    return inside * polynomial(_NUMERATOR, w) / polynomial(_DENOMINATOR, w)
+
+
+@jax.custom_jvp
+def erf_inv(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    size = jnp.abs(x)
+    at_the_edge = x * jnp.where(size == 1, jnp.inf, jnp.nan)
+    return jnp.where(size < 1, normal_size(x * 0.5**0.5, 1 - size), at_the_edge)
+
+
+erf_inv.defjvps(lambda slope, value, _: slope * (np.pi**0.5 / 2) * jnp.exp(value**2))
+
+
+def log2(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """For positive normal numbers only: skipping the special cases halves the work."""
+    shifted = lax.bitcast_convert_type(x, np.int32) - _SQRT_HALF_BITS
+    mantissa = lax.bitcast_convert_type((shifted & 0x7FFFFF) + _SQRT_HALF_BITS, np.float32)
+    return (shifted >> 23).astype(np.float32) + (mantissa - 1) * polynomial(_LOG2, mantissa - 1)
 
 
 def _reduced_sine(angle: Array, half_turns: Array) -> Array:

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
-from jaxsample._core.fast_sines import with_fast_sines
+from jaxsample._core.fast_functions import with_fast_functions
 from jaxsample._core.platform import matmul, stored, tuned_jit
 from jaxsample._core.problems import RowChecked
 from jaxsample.control._bounds import Box
@@ -61,7 +61,7 @@ class Strategy(Protocol):
 def improve(
     key: Array, controller: Strategy, system: System, x: PyTree, state: Plan
 ) -> tuple[Plan, Array]:
-    controls, system = state.controls, with_fast_sines(system)
+    controls, system = state.controls, with_fast_functions(system)
     lower, upper, first_sd = controller.box.spread_over(controls)
     shape, dtype = (*controls.shape, controller.num_rollouts), controls.dtype
 

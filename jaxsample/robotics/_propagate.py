@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxsample import random
 from jaxsample._core.arguments import as_key, require
 from jaxsample._core.compensated import two_sum
-from jaxsample._core.fast_sines import with_fast_sines
+from jaxsample._core.fast_functions import with_fast_functions
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.loop import read_row
 from jaxsample._core.platform import require_room, stored, tile_rows, tuned_jit
@@ -68,7 +68,7 @@ def noisy_changes(
     """One step's changes to each particle's x, y and heading."""
     size, dtype = len(pose[0]), pose[0].dtype
     noise = stored(random.bits_to_normal(fused_bits(key, (num_noises, size), dtype)))
-    return jax.vmap(with_fast_sines(change), (1, None, 1))(jnp.stack(pose), control, noise)
+    return jax.vmap(with_fast_functions(change), (1, None, 1))(jnp.stack(pose), control, noise)
 
 
 @tuned_jit(static_argnums=(4, 5))

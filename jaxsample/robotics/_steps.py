@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 
 from jaxsample import random
 from jaxsample._core.elementary import wrap
-from jaxsample._core.fast_sines import with_fast_sines
+from jaxsample._core.fast_functions import with_fast_functions
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.platform import stored
 from jaxsample._core.problems import blank_if
@@ -89,7 +89,7 @@ class Steps(Struct):
 
     def _updated(self, key: Array, state: Belief, observation: PyTree) -> tuple[Belief, Array]:
         search_key, thin_key = random.split(key)
-        sensing = with_fast_sines(self.sensing)
+        sensing = with_fast_functions(self.sensing)
         size, dtype = len(state.log_weights), state.cloud.dtype
         elsewhere = state.elsewhere + (1 - state.elsewhere) * self.kidnap_probability
         log_weights = state.log_weights + log_likelihoods(sensing, observation, state.cloud)

@@ -31,11 +31,12 @@ class Weighing(Struct):
 
     @classmethod
     def of(cls, raw: Float[Array, " n"]) -> Self:
-        # One fused sum, where counting them would take two passes.
-        has_nans = jnp.isnan(jnp.abs(lax.stop_gradient(raw)).sum())
+        # One pass, where counting would take two. It also fires on +inf beside -inf.
+        has_nans = jnp.isnan(lax.stop_gradient(raw).sum())
         log_weights = jnp.where(jnp.isnan(raw), -jnp.inf, raw)
         top = lax.stop_gradient(log_weights).max()
-        relative = jnp.exp(log_weights - top)
+        # Without the barrier, XLA turns the squares below into a second `exp`.
+        relative = lax.optimization_barrier(jnp.exp(log_weights - top))
         total = relative.sum()
         log_total = jnp.where(jnp.isfinite(top), top + jnp.log(total), top)
         ess = jnp.clip(total**2 / (relative**2).sum(), 1, len(raw))

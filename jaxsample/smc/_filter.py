@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, as_setting, working_dtype
-from jaxsample._core.fast_sines import with_fast_sines
+from jaxsample._core.fast_functions import with_fast_functions
 from jaxsample._core.functions import TracedFunction, cast_like, num_bytes, one_of
 from jaxsample._core.platform import rarely, require_room, tuned_jit
 from jaxsample._core.problems import blank_if
@@ -115,7 +115,7 @@ def advance(
 ) -> tuple[FilterState, FilterInfo, Array]:
     """Resample, move and weigh. It also gives each particle's ancestor."""
     resample_key, move_key = random.split(key)
-    steps, size = with_fast_sines(steps), len(state.raw_log_weights)
+    steps, size = with_fast_functions(steps), len(state.raw_log_weights)
     is_due = (state.ess < resample_below * size) | ((resample_below >= 1) & (state.time > 0))
     state, ancestors = _resampled_if(is_due, resample_key, state)
     is_missing = _is_missing(y)

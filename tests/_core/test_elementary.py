@@ -1,9 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import special
 
 from jaxsample._core import elementary
-from jaxsample._core.fast_sines import with_fast_sines
+from jaxsample._core.fast_functions import with_fast_functions
 from jaxsample._core.functions import trace_function
 
 
@@ -19,11 +20,20 @@ def test_sines_are_close_bounded_and_keep_nan():
     )
 
 
+def test_erf_inv_is_close_from_its_centre_to_its_edges():
+    small = np.geomspace(1e-7, 1, 10**4)
+    x = np.float32([*small, *(small - 1), 1e-30, 0, -1, 1.5, np.nan])
+    exact = special.erfinv(np.float64(x))
+    np.testing.assert_allclose(jax.jit(elementary.erf_inv)(x), exact, rtol=2e-6)
+    slope = jax.grad(elementary.erf_inv)(0.9)
+    np.testing.assert_allclose(slope, jax.grad(jax.lax.erf_inv)(0.9), rtol=1e-5)
+
+
 def test_they_are_swapped_inside_loops_and_keep_their_derivatives():
     def function(x):
         return jnp.cos(x) + jax.lax.fori_loop(0, 2, lambda _, y: jax.jit(jnp.sin)(y), x)
 
-    swapped = with_fast_sines(trace_function("f", function, jnp.zeros(())))
+    swapped = with_fast_functions(trace_function("f", function, jnp.zeros(())))
     program = jax.jit(swapped.__call__).lower(0.0).as_text()
     assert "stablehlo.sine" not in program
     assert "stablehlo.cosine" not in program

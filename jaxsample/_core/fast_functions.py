@@ -1,6 +1,6 @@
-"""Users' functions with their sines and cosines swapped for those that vectorise.
+"""Users' functions with their slow elementary functions swapped for those that vectorise.
 
-In a pendulum's or a car's dynamics on a CPU, XLA's own take four fifths of the time.
+On a CPU, XLA's sines take four fifths of a car's dynamics, and its `erf_inv` half of a normal draw.
 """
 
 import copy
@@ -10,17 +10,21 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from jaxsample._core.elementary import cos, sin
+from jaxsample._core.elementary import cos, erf_inv, sin
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.platform import on_cpu
 
 Tree = TypeVar("Tree")
 
-_SWAPS = {jax.lax.sin_p: jax.jit(sin), jax.lax.cos_p: jax.jit(cos)}
+_SWAPS = {
+    jax.lax.sin_p: jax.jit(sin),
+    jax.lax.cos_p: jax.jit(cos),
+    jax.lax.erf_inv_p: jax.jit(erf_inv),
+}
 _ENTERED = ("jit", "scan", "cond", "while")
 
 
-def with_fast_sines(functions: Tree) -> Tree:
+def with_fast_functions(functions: Tree) -> Tree:
     """Swap them in every traced function of a pytree.
 
     Call it inside a compiled program, where it costs nothing on later calls.
@@ -51,8 +55,8 @@ def _swapped_equation(equation: JaxprEqn) -> JaxprEqn:
         return equation.replace(params={k: _swapped(v) for k, v in equation.params.items()})
     if equation.primitive not in _SWAPS:
         return equation
-    angle: Any = equation.invars[0].aval
-    if angle.dtype != np.float32:
+    operand: Any = equation.invars[0].aval
+    if operand.dtype != np.float32:
         return equation
-    (call,) = jax.make_jaxpr(_SWAPS[equation.primitive])(angle).eqns
+    (call,) = jax.make_jaxpr(_SWAPS[equation.primitive])(operand).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
