@@ -50,6 +50,12 @@ def as_count(name: str, value: Any, minimum: int = 1, maximum: int | None = None
     return count
 
 
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False (static under jit); got {value!r}.")
+    return bool(value)
+
+
 def as_choice(name: str, value: Any, choices: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")

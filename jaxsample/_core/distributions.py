@@ -45,14 +45,16 @@ def as_distribution(
     return Distribution(sample, density)
 
 
-def as_pair(name: str, value: Any) -> tuple[Callable[[Array], Any], Callable[[Any], Array]]:
+def as_pair(
+    name: str, value: Any, may_be_batch: bool = False
+) -> tuple[Callable[[Array], Any], Callable[[Any], Array]]:
     """`sample(key)` and `log_prob(x)`, not yet traced."""
     if not is_distribution(value):
         raise TypeError(
             f"{name} must be a NumPyro or Distrax distribution, or a pair of functions "
             f"(sample(key), log_prob(x)); got {type(value).__name__}."
         )
-    if batch_shape := getattr(value, "batch_shape", ()):
+    if not may_be_batch and (batch_shape := getattr(value, "batch_shape", ())):
         raise ValueError(
             f"{name} is a batch of distributions, of shape {batch_shape}. Make it one joint "
             f"distribution with .to_event({len(batch_shape)}) in NumPyro, or distrax.Independent."

@@ -41,6 +41,12 @@ def bits_to_gumbel(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
     return -jnp.log(bits_to_exponential(bits))
 
 
+def bits_to_logistic(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
+    signed = signed_tail(bits)
+    tail = jnp.abs(signed)
+    return jnp.copysign(jnp.log((2 - tail) / tail), signed)
+
+
 def signed_tail(bits: Array) -> Array:
     """Uniform on [-1, 1] and never zero."""
     width = 8 * bits.dtype.itemsize
