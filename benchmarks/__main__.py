@@ -5,7 +5,7 @@ import platform
 
 import jax
 
-from benchmarks import chains, decoding, direct, efficiency, filters, noise, robots
+from benchmarks import chains, decoding, diffusion, direct, efficiency, filters, gradients, noise, robots
 from benchmarks.harness import is_installed
 
 SUITES = {
@@ -22,6 +22,8 @@ SUITES = {
     "motion": robots.motion,
     "filters": filters.run,
     "mppi": robots.mppi,
+    "gradients": gradients.run,
+    "diffusion": diffusion.run,
 }
 
 

@@ -161,9 +161,13 @@ def _our_loop(controller: js.control.MPPI, step: Callable[..., Any]) -> Callable
 def _numpy_loop(size: int) -> Callable[[int], Any]:
     def run(seed: int) -> tuple[float, float]:
         rng, plan = np.random.default_rng(seed), np.zeros(HORIZON, "f")
-        x = tuple(np.float32([np.pi, 0]))
+        x, half = tuple(np.float32([np.pi, 0])), size // 2
+        noise, tried = np.empty((HORIZON, half), "f"), np.empty((HORIZON, size), "f")
         for _ in range(CONTROL_STEPS):
-            tried = plan[:, None] + rng.standard_normal((HORIZON, size), "f")
+            # In opposite pairs, as ours are.
+            rng.standard_normal(dtype="f", out=noise)
+            np.add(plan[:, None], noise, out=tried[:, :half])
+            np.subtract(plan[:, None], noise, out=tried[:, half:])
             np.clip(tried, -TORQUE, TORQUE, out=tried)
             states, costs = x, np.zeros(size, "f")
             for u in tried:

@@ -18,20 +18,26 @@ from mrclam import RATE, Log, read_log, robots_in
 
 import jaxsample as js
 
+# Filters this many sds apart contradict each other, and their support is counted over these ticks.
+CONFLICT, RECENT = 5, 30 * RATE
+
 
 class CommandedMotion(js.robotics.Motion):
     """A robot that follows its commands loosely; its errors grow with the time spent moving."""
 
-    CONTROLS: ClassVar = ("distance", "turn")
+    CONTROLS: ClassVar = ("distance", "turn", "unknown")
     NUM_NOISES: ClassVar = 3
     # The sds after one second: along, across and in heading.
     drift: tuple[float, float, float] = (0.025, 0.015, 0.04)
     # The distance that is lost for each radian of turn.
     slip: float = 0.07
+    # How many times larger the drift is while the commands are unknown.
+    blindness: float = 10.0
 
     def change(self, pose: jax.Array, control: jax.Array, noise: jax.Array) -> tuple:
-        distance, turn = control
-        along, across, veer = jnp.array(self.drift) * noise * (control != 0).any() / RATE**0.5
+        distance, turn, unknown = control
+        size = jnp.maximum((control != 0).any(), self.blindness * abs(unknown)) / RATE**0.5
+        along, across, veer = jnp.array(self.drift) * noise * size
         along += jnp.sign(distance) * jnp.maximum(abs(distance) - self.slip * abs(turn), 0)
         c, s = jnp.cos(pose[2] + turn / 2), jnp.sin(pose[2] + turn / 2)
         return c * along - s * across, s * along + c * across, turn + veer
@@ -55,14 +61,22 @@ def reversed_in_time(log: Log) -> Log:
 
 
 def combined(forward: js.robotics.Track, backward: js.robotics.Track) -> np.ndarray:
-    """The product of the two filters' Gaussians; where only one is trusted, that one."""
+    """The product of the two filters' Gaussians; where only one is trusted, that one.
+
+    Where they contradict each other, it is the one that has lately seen more.
+    """
     first, second = np.array(forward.poses, float), np.array(backward.poses, float)[::-1]
     spreads = np.array(forward.covariances, float), np.array(backward.covariances, float)[::-1]
     gaps = second - first
     gaps[:, 2] = js.robotics.wrap_angle(gaps[:, 2])
-    shifts = (spreads[0] @ np.linalg.pinv(sum(spreads)) @ gaps[..., None])[..., 0]
-    trusted = np.asarray(forward.trusted)[:, None], np.asarray(backward.trusted)[::-1, None]
-    poses = first + np.where(trusted[0] == trusted[1], shifts, gaps * trusted[1])
+    pulls = np.linalg.pinv(sum(spreads)) @ gaps[..., None]
+    trusted = np.asarray(forward.trusted), np.asarray(backward.trusted)[::-1]
+    agree = (trusted[0] == trusted[1]) & ((gaps * pulls[..., 0]).sum(1) < CONFLICT**2)
+    support = [np.convolve(t.updated, np.ones(RECENT))[: len(gaps)] for t in (forward, backward)]
+    is_second = np.where(trusted[0] == trusted[1], support[1][::-1] > support[0], trusted[1])
+    poses = first + np.where(
+        agree[:, None], (spreads[0] @ pulls)[..., 0], gaps * is_second[:, None]
+    )
     poses[:, 2] = js.robotics.wrap_angle(poses[:, 2])
     return poses
 
@@ -103,10 +117,12 @@ def main() -> None:
             raise ValueError(f"--out names the folder {options.out.parent}, which does not exist.")
         log = read_log(options.folder, choose_robot(options.folder, options.robot))
         track = follow(forward_key, log, options.particles)
-        print(track)
+        print(f"Forwards, {track}")
         poses = np.asarray(track.poses)
         if not options.causal:
-            poses = combined(track, follow(backward_key, reversed_in_time(log), options.particles))
+            backward = follow(backward_key, reversed_in_time(log), options.particles)
+            print(f"Backwards, with steps counted from the end, {backward}")
+            poses = combined(track, backward)
         table = np.column_stack([log.times, poses])
         np.savetxt(
             options.out, table, "%.3f,%.4f,%.4f,%.4f", header="time,x,y,heading", comments=""

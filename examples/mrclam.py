@@ -1,6 +1,7 @@
 """One robot's files from the UTIAS MRCLAM data set (Leung, Halpern, Barfoot and Liu, 2011)."""
 
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +12,11 @@ RATE = 10
 _LONGEST_SECONDS = 24 * 3600
 # The robots obey a command about this many seconds late.
 _COMMAND_DELAY = 0.2
-# The camera reports depth along its axis, and overstates it by this factor.
+# After this many seconds with no new command, what the robot did is unknown.
+_LONGEST_HOLD = 2.0
+# The camera reports depth along its axis, and overstates it by about this factor.
 _DEPTH_SCALE = 1.03
+_FEWEST_PAIRS = 200
 
 
 class Log(NamedTuple):
@@ -20,7 +24,8 @@ class Log(NamedTuple):
 
     Attributes:
         times: in the log's own stamps, in float64.
-        commands: the distance and the turn that were commanded since the tick before.
+        commands: the distance and the turn that were commanded since the tick before, and the
+            share of that time for which the command is unknown.
         sightings: rows of (landmark's index, range, bearing), padded with NaN.
     """
 
@@ -41,8 +46,10 @@ def read_log(folder: Path, robot: int) -> Log:
     # Unix times lose all their detail in float32, so JAX only ever sees differences.
     stamps = odometry[:, 0] - start
     ticks = np.arange(int(stamps[-1] * RATE + 1e-3) + 1) / RATE
-    steps = odometry[:-1, 1:] * np.diff(stamps)[:, None]
-    totals = np.cumsum(np.vstack([[0, 0], steps]), axis=0)
+    durations = np.diff(stamps)[:, None]
+    guess = [np.median(odometry[:, 1]), 0, RATE]
+    rates = np.where(durations > _LONGEST_HOLD, guess, np.pad(odometry[:-1, 1:], ((0, 0), (0, 1))))
+    totals = np.cumsum(np.vstack([[0, 0, 0], rates * durations]), axis=0)
 
     def commanded(times: np.ndarray) -> np.ndarray:
         return np.stack([np.interp(times - _COMMAND_DELAY, stamps, part) for part in totals.T], 1)
@@ -55,24 +62,55 @@ def read_log(folder: Path, robot: int) -> Log:
     nearest = np.round((times - start) * RATE)
     is_used = ~np.isnan(indices) & (nearest >= 0) & (nearest < len(ticks))
     if not is_used.any():
-        raise LogError(f"{path} holds no landmark's barcode during the odometry's times.")
+        raise LogError(
+            f"{path} holds no landmark's barcode during the odometry's times. Its columns must be "
+            "time, barcode, range and bearing."
+        )
+    print(f"{is_used.sum():,} of {len(is_used):,} sightings are of a landmark's barcode.")
     ranges = depths / (_DEPTH_SCALE * np.cos(bearings))
     bearings += (commanded(times - start) - commanded(nearest / RATE))[:, 1]
     rows = np.stack([indices, ranges, bearings], 1)
+    sightings = _by_tick(rows[is_used], nearest[is_used].astype(int), len(ticks))
+    sightings[..., 1] /= _range_scale(sightings, landmarks)
     return Log(
         times=start + ticks,
         commands=np.diff(commanded(ticks), axis=0, prepend=0),
-        sightings=_by_tick(rows[is_used], nearest[is_used].astype(int), len(ticks)),
+        sightings=sightings,
         landmarks=landmarks,
     )
 
 
+def _range_scale(sightings: np.ndarray, landmarks: np.ndarray) -> float:
+    """This camera's own error, from how far apart it sees two landmarks at once."""
+    indices, ranges, bearings = np.moveaxis(sightings, -1, 0)
+    places = (
+        ranges * np.exp(1j * bearings),
+        (landmarks @ [1, 1j])[np.nan_to_num(indices).astype(int)],
+    )
+    seen, true = (abs(place[:, 1:] - place[:, :-1]) for place in places)
+    is_pair = np.isfinite(seen) & (true > 1)
+    return np.median(seen[is_pair] / true[is_pair]) if is_pair.sum() >= _FEWEST_PAIRS else 1.0
+
+
 def _read_odometry(path: Path) -> np.ndarray:
     rows = read_rows(path, 3)
-    distances = abs(rows[:, 0] - np.median(rows[:, 0]))
+
+    def at(index: int) -> str:
+        place, fields = list(read_fields(path))[index]
+        return f"{place}: the time {fields[0]}"
+
+    distances, steps = (
+        abs(rows[:, 0] - np.median(rows[:, 0])),
+        np.diff(rows[:, 0], prepend=rows[0, 0]),
+    )
     if distances.max() > _LONGEST_SECONDS / 2:
-        place, fields = list(read_fields(path))[distances.argmax()]
-        raise LogError(f"{place}: the time {fields[0]} is over 12 hours from the log's middle.")
+        raise LogError(f"{at(distances.argmax())} is over 12 hours from the log's middle.")
+    if steps.min() < -_LONGEST_HOLD:
+        raise LogError(
+            f"{at(steps.argmin())} is {-steps.min():.1f} s before that of the line above."
+        )
+    if steps.max() > _LONGEST_HOLD:
+        print(f"{at(steps.argmax())} ends a gap of {steps.max():.1f} s.", file=sys.stderr)
     return rows[np.argsort(rows[:, 0], kind="stable")]
 
 

@@ -124,12 +124,20 @@ def propagated(key, shift):
     return poses[:, 0].reshape(SHAPE)
 
 
-def localized(key, shift):
-    captured.shift = shift
-    camera, unseen = js.robotics.RangeBearing([[0, 0]], 1, 1), np.full((1, 1, 3), np.nan)
-    sizes = {"num_particles": SHAPE[0] * SHAPE[1], "num_candidates": 1, "cell_size": 100}
-    track = js.robotics.localize(key, Sliding(), camera, [[0]], unseen, start=[0, 0, 0], **sizes)
-    return track.state.cloud[0].reshape(SHAPE)
+class Ruler(js.robotics.Sensor):
+    def log_likelihood(self, observation, pose):
+        return shifted_normal(pose[0] - observation)
+
+    def fit(self, observation, pose):
+        return 1.0 + observation
+
+    def random_pose(self, key):
+        return jnp.array([captured.shift + jax.random.uniform(key, minval=-5, maxval=5), 0, 0])
+
+
+def localized(key):
+    track = js.robotics.localize(key, Sliding(), Ruler(), [[0]], [0.0], num_particles=50)
+    return types.SimpleNamespace(value=track.poses[0, 0])
 
 
 RENEWING = js.smc.StateSpaceModel(
@@ -215,7 +223,7 @@ SAMPLERS = {
     "decoding.verify": tokens(verified),
     "decoding.generate": tokens(generated),
     "propagate": Sampler(propagated),
-    "localize": Sampler(localized),
+    "localize": estimates(localized),
     "particle_filter and smooth": Sampler(smoothed),
     "control.simulate": Sampler(steered),
     "control.minimize": estimates(minimized),

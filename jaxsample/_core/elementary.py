@@ -12,6 +12,7 @@ from jaxsample._core.platform import on_cpu
 
 # Parts of pi. The first two are short, so that their multiples are exact in float32.
 _PI_PARTS = (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7)
+_BULK = 4096
 # Taylor coefficients of sin(r) / r in r**2, which reach float32's precision up to pi / 2.
 _SINC = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7))
 # Minimax fits, lowest power first. With p the two-sided tail probability and
@@ -33,19 +34,17 @@ _SQRT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
 
 @jax.custom_jvp
 def sin(angle: Array) -> Array:
-    """To within 2e-7, for angles up to 10,000."""
+    """To within 1e-6 for angles up to 1e8, where float32 moves in steps of more than a turn."""
     if angle.dtype != np.float32 or not on_cpu():
         return jnp.sin(angle)
-    half_turns = jnp.round(angle * (1 / np.pi))
-    return _reduced_sine(angle, half_turns) * _sign(half_turns)
+    return _shifted_sine(angle, 0)
 
 
 @jax.custom_jvp
 def cos(angle: Array) -> Array:
     if angle.dtype != np.float32 or not on_cpu():
         return jnp.cos(angle)
-    half_turns = jnp.round(angle * (1 / np.pi) + 0.5)
-    return _reduced_sine(angle, half_turns - 0.5) * _sign(half_turns)
+    return _shifted_sine(angle, 0.5)
 
 
 sin.defjvps(lambda slope, _, angle: slope * cos(angle))
@@ -88,12 +87,16 @@ def log2(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
     return (shifted >> 23).astype(np.float32) + (mantissa - 1) * polynomial(_LOG2, mantissa - 1)
 
 
-def _reduced_sine(angle: Array, half_turns: Array) -> Array:
-    for part in _PI_PARTS:
-        angle = angle - half_turns * part
-    # Past a million the parts no longer cancel, and float32 hardly knows the angle.
+def _shifted_sine(angle: Array, shift: float) -> Array:
+    """sin(angle + shift pi). Half turns come off in two stages, each with exact products."""
+    first, second, rest = _PI_PARTS
+    bulk = jnp.round(angle * (1 / (_BULK * np.pi))) * _BULK
+    angle = angle - bulk * first - bulk * second
+    half_turns = jnp.round((angle - bulk * rest) * (1 / np.pi) + shift)
+    turned = half_turns - shift
+    angle = angle - turned * first - turned * second - (bulk + turned) * rest
     angle = jnp.clip(angle, -1.6, 1.6)
-    return jnp.clip(angle * _series(angle), -1, 1)
+    return jnp.clip(angle * _series(angle), -1, 1) * _sign(half_turns)
 
 
 def _sign(half_turns: Array) -> Array:

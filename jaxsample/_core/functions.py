@@ -121,9 +121,10 @@ def require_scalar(name: str, function: TracedFunction) -> None:
 def require_like(name: str, output: PyTree, what: str, example: PyTree) -> None:
     """Refuse a function whose output cannot take the place of `example`."""
     if _describe(output) != _describe(example):
+        hint = " Real numbers must start as floats." * ("integer" in str(_describe(example)))
         raise ValueError(
             f"{name} must return a {what} like the one it is given, {_describe(example)}; "
-            f"it returned {_describe(output)}."
+            f"it returned {_describe(output)}.{hint}"
         )
 
 

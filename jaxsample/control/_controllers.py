@@ -30,7 +30,8 @@ class Controller(Struct):
         cost: `cost(x, u, t)`, of applying `u` in `x`.
         terminal_cost: `terminal_cost(x)`, of the state after the last control.
         lower, upper: bounds on each control.
-        noise: the sd of the perturbations. By default it is a quarter of the bounds' width, or 1.
+        noise: the sd of the perturbations. By default it starts at a quarter of the bounds' width,
+            or 1, and follows the scale that does best.
         num_iterations: how many times a step perturbs and improves the plan.
         num_warmup: further iterations on the first step, which has no plan to start from.
     """
@@ -69,7 +70,15 @@ class Controller(Struct):
         size = 3 * values.size * values.dtype.itemsize * self.num_rollouts
         require_room("The rollouts", size, "Use fewer, or a shorter horizon.")
         unknown = np.array(np.nan, values.dtype)
-        first = (np.True_, np.int8(0), values, unknown, unknown, np.int32(0))
+        first = (
+            np.True_,
+            np.int8(0),
+            values,
+            unknown,
+            unknown,
+            np.int32(0),
+            np.zeros_like(unknown),
+        )
         return Plan(*map(jnp.asarray, first))
 
     def step(self, key: Array, x: PyTree, state: Plan) -> tuple[Plan, Array]:

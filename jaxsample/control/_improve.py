@@ -1,6 +1,6 @@
 """One step of model-predictive control: perturb a plan, and move it toward what cost least."""
 
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +11,18 @@ from jaxsample import random
 from jaxsample._core.fast_functions import with_fast_functions
 from jaxsample._core.platform import matmul, stored, tuned_jit
 from jaxsample._core.problems import RowChecked
-from jaxsample.control._bounds import Box
 from jaxsample.control._rollouts import System
 from jaxsample.control._weights import ranked_last
 from jaxsample.random._bits import fused_bits
+
+if TYPE_CHECKING:
+    from jaxsample.control._controllers import Controller
+
+# The default noise is too narrow if this share of the rollouts beat the plan itself.
+_MANY_BETTER = 0.05
+# It is too wide if the weights of opposite rollouts differ by less than this in all.
+_LEAST_CONTRAST = 0.3
+_FARTHEST_LOG_SCALE = 14.0
 
 
 class Plan(RowChecked):
@@ -25,6 +33,7 @@ class Plan(RowChecked):
         cost: the predicted total of the plan whose first control was just given out.
         ess: of the rollouts' weights. A low one is normal.
         num_ignored: how many rollouts had a cost of NaN or infinity.
+        log_scale: how much wider than the default the perturbations have become.
     """
 
     MESSAGES: ClassVar = {
@@ -35,47 +44,34 @@ class Plan(RowChecked):
     cost: Array
     ess: Array
     num_ignored: Array
-
-
-class Strategy(Protocol):
-    """What `improve` needs of a controller."""
-
-    @property
-    def num_rollouts(self) -> int: ...
-
-    @property
-    def num_iterations(self) -> int: ...
-
-    @property
-    def num_warmup(self) -> int: ...
-
-    @property
-    def box(self) -> Box: ...
-
-    def weigh(self, costs: Array) -> Array: ...
-
-    def next_sd(self, sd: Array, offsets: Array, weights: Array) -> Array: ...
+    log_scale: Array
 
 
 @tuned_jit()
 def improve(
-    key: Array, controller: Strategy, system: System, x: PyTree, state: Plan
+    key: Array, controller: "Controller", system: System, x: PyTree, state: Plan
 ) -> tuple[Plan, Array]:
     controls, system = state.controls, with_fast_functions(system)
     lower, upper, first_sd = controller.box.spread_over(controls)
     shape, dtype = (*controls.shape, controller.num_rollouts), controls.dtype
+    widest = jnp.where((upper - lower < jnp.inf).all(), 0, _FARTHEST_LOG_SCALE)
 
     def iterate(turn: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        plan, sd, *_ = carry
+        plan, sd, log_scale, *_ = carry
         noise = _mirrored_noise(random.fold_in(key, turn), shape, dtype)
-        tried = plan[..., None] + sd[..., None] * noise
+        tried = plan[..., None] + (sd * jnp.exp(log_scale))[..., None] * noise
         tried = stored(jnp.clip(tried, lower[..., None], upper[..., None]))
         costs = ranked_last(system.total_costs(x, tried))
         weights = controller.weigh(costs)
         is_valid = weights.sum() > 0
+        next_sd = controller.next_sd(sd, (tried - plan[..., None]) / jnp.exp(log_scale), weights)
+        next_log_scale = log_scale
+        if controller.noise is None:
+            next_log_scale = jnp.minimum(_rescaled(log_scale, costs, weights), widest)
         return (
             jnp.where(is_valid, jnp.clip(matmul(tried, weights), lower, upper), plan),
-            jnp.where(is_valid, controller.next_sd(sd, tried - plan[..., None], weights), sd),
+            jnp.where(is_valid, next_sd, sd),
+            jnp.where(is_valid, next_log_scale, log_scale),
             tried[..., costs.argmin()],
             costs,
             weights,
@@ -84,8 +80,9 @@ def improve(
     start = jnp.clip(controls, lower, upper)
     blank = jnp.zeros(shape[-1], dtype)
     warmup = controller.num_warmup and jnp.where(jnp.isnan(state.cost), controller.num_warmup, 0)
-    plan, _, best, costs, weights = lax.fori_loop(
-        0, warmup + controller.num_iterations, iterate, (start, first_sd, start, blank, blank)
+    first = (start, first_sd, state.log_scale, start, blank, blank)
+    plan, _, log_scale, best, costs, weights = lax.fori_loop(
+        0, warmup + controller.num_iterations, iterate, first
     )
     plan, cost = _unless_worse(system, x, plan, best, costs, weights)
     ok = weights.sum() > 0
@@ -98,8 +95,22 @@ def improve(
         cost=jnp.where(ok, cost, jnp.nan),
         ess=1 / (weights**2).sum(),
         num_ignored=(costs == jnp.inf).sum(dtype=np.int32),
+        log_scale=log_scale,
     )
     return state, jnp.where(ok, plan[0], jnp.nan)
+
+
+def _rescaled(log_scale: Array, costs: Array, weights: Array) -> Array:
+    """Wider on a long slope, narrower in a bowl far smaller, or else toward the default."""
+    better = (costs < costs[0]).mean(dtype=costs.dtype)
+    num_pairs = len(costs) // 2
+    contrast = abs(weights[:num_pairs] - weights[-num_pairs:]).sum()
+    change = jnp.select(
+        [better > _MANY_BETTER, contrast < _LEAST_CONTRAST],
+        [2 * better, contrast / _LEAST_CONTRAST - 1],
+        -jnp.clip(log_scale, -0.05, 0.05),
+    )
+    return jnp.maximum(log_scale + lax.stop_gradient(change), -_FARTHEST_LOG_SCALE)
 
 
 def _mirrored_noise(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:

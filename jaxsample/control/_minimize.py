@@ -27,12 +27,14 @@ from jaxsample._core.struct import Struct
 from jaxsample._core.table import format_elements
 from jaxsample.control._bounds import Box
 from jaxsample.control._rollouts import trace_cost
-from jaxsample.control._weights import ranked_last
+from jaxsample.control._weights import ELITE_SHARE, ranked_last
 from jaxsample.diagnostics._quantities import named_leaves
 
 _MOST_DIMENSIONS = 1000
 # Only overflow stops a search out here.
 _FARTHEST = 1e30
+# Costs must range over this many steps of rounding to locate their minimum.
+_FEWEST_LEVELS = 1000
 
 
 class Minimum(Checked):
@@ -73,8 +75,8 @@ def minimize(
         lower, upper, noise: bounds and the first sd, each one number or a pytree like `init`. The
             sd is by default a quarter of the bounds' width, or 1.
         num_elites: how many draws are the best; by default a tenth.
-        tolerance: stop when every sd has shrunk to this share of its first, or when rounding
-            leaves the elites' costs equal.
+        tolerance: stop when every sd is this share of the least of 1, its first value and the
+            size of a start that is not 0; or when rounding leaves the elites' costs equal.
 
     Raises:
         SamplingError: no draw had a finite cost. Under `jit` or `vmap`, `x` is NaN instead.
@@ -91,7 +93,7 @@ def minimize(
         *(None if tree is None else _flattened(name, tree, init) for name, tree in given.items())
     )
     num_samples = as_count("num_samples", num_samples, minimum=4)
-    num_elites = max(2, num_samples // 10) if num_elites is None else num_elites
+    num_elites = max(2, int(ELITE_SHARE * num_samples)) if num_elites is None else num_elites
     require_room("The draws", 4 * num_samples * start.nbytes, "Lower num_samples.")
     result = _minimize(
         as_key(key),
@@ -116,7 +118,7 @@ class _Search(Struct):
     best_cost: Array
     iteration: Array
     has_settled: Array
-    has_varied: Array
+    worst_cost: Array
 
 
 @tuned_jit(static_argnums=(6, 7))
@@ -133,10 +135,13 @@ def _minimize(
     start, unravel = ravel_pytree(init)
     lower, upper, sd = box.spread_over(start)
     eps = np.finfo(start.dtype).eps
+    unit = jnp.minimum(jnp.minimum(sd, 1), jnp.where(start == 0, 1, abs(start)))
 
     def iterate(search: _Search) -> _Search:
         shape = (len(start), num_samples)
         noise = stored(random.normal(random.fold_in(key, search.iteration), shape, start.dtype))
+        # The mean itself is tried, so the result is never worse than the start.
+        noise = noise.at[:, 0].set(0)
         points = _reflected(search.mean[:, None] + matmul(search.factor, noise), lower, upper)
         costs = ranked_last(jax.vmap(lambda x: cost(unravel(x)), 1)(points).astype(start.dtype))
         gains, places = top_k(-costs, num_elites)
@@ -144,7 +149,7 @@ def _minimize(
         factor = matmul(search.factor, reshape)
         spread = jnp.linalg.norm(factor, axis=1)
         is_flat = gains[0] - gains[-1] <= 2 * eps * abs(gains[0])
-        is_narrow = (spread <= tolerance * sd + eps * abs(search.mean)).all()
+        is_narrow = (spread <= tolerance * unit + eps * abs(search.mean)).all()
         is_better = -gains[0] < search.best_cost
         return _Search(
             mean=search.mean + matmul(search.factor, shift),
@@ -153,7 +158,7 @@ def _minimize(
             best_cost=jnp.minimum(-gains[0], search.best_cost),
             iteration=search.iteration + 1,
             has_settled=(is_flat | is_narrow) & (gains[0] > -jnp.inf),
-            has_varied=search.has_varied | (costs > -gains[0]).any(),
+            worst_cost=jnp.maximum(search.worst_cost, costs.max()),
         )
 
     start, no = jnp.clip(start, lower, upper), jnp.array(False)
@@ -161,7 +166,7 @@ def _minimize(
     found = lax.while_loop(
         lambda search: ~search.has_settled & (search.iteration < max_iterations),
         iterate,
-        _Search(start, jnp.diag(sd), start, unknown, jnp.int32(0), no, no),
+        _Search(start, jnp.diag(sd), start, unknown, jnp.int32(0), no, -unknown),
     )
     is_empty = found.best_cost == jnp.inf
     has_run_off = jnp.maximum(abs(found.best).max(), -found.best_cost) > _FARTHEST
@@ -174,9 +179,9 @@ def _minimize(
             count=found.iteration,
         ),
         doubtful(
-            ~found.has_varied & ~is_empty,
-            "Every draw had the same cost, so there was nothing to follow. Raise noise, or drop "
-            "a large constant from the cost.",
+            found.worst_cost - found.best_cost <= _FEWEST_LEVELS * eps * abs(found.best_cost),
+            "Every draw had about the same cost, so there was little to follow. Raise noise, or "
+            "drop a large constant from the cost.",
         ),
     )
     x, least = blank_if(is_empty, (unravel(found.best), found.best_cost))

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
-from jaxsample._core.arguments import as_count, as_key
+from jaxsample._core.arguments import as_count, as_key, is_concrete
 from jaxsample._core.functions import TracedFunction, cast_like, num_bytes, require_like
+from jaxsample._core.moves import any_of, is_coarse, lost_moves, try_moves
 from jaxsample._core.platform import require_room, tuned_jit
 from jaxsample._core.problems import Checked, Problem, announce, invalid
 from jaxsample._core.scan import scan_steps
@@ -73,8 +76,14 @@ def simulate(
     if real is not None:
         require_like("plant", real.output, "state", x)
     loop = _ClosedLoop(as_key(key), *controller.traced(x, plan), real)
-    (_, plan), (ok, *rows) = scan_steps("Steering", loop, (x, plan), num_steps, progress)
-    result = Trajectory(_judge(ok), *rows, plan)  # type: ignore[call-arg]
+    (_, plan), (ok, states, *rows) = scan_steps("Steering", loop, (x, plan), num_steps, progress)
+    problem, is_suspect = _judge(ok, x)
+    is_lost: Array | np.bool_ = np.False_
+    if not is_concrete(is_suspect) or is_suspect:
+        # A controller that sees no effect may ask for nothing, so one sd is added.
+        tried = rows[0] + controller.box.spread_over(plan.controls)[2][0]
+        _, is_lost = try_moves(Partial(_planned_move, loop.system), loop.key, x, tried)
+    result = Trajectory((problem, lost_moves(is_lost)), states, *rows, plan)  # type: ignore[call-arg]
     announce(result)
     return result
 
@@ -97,6 +106,11 @@ class _ClosedLoop(Struct):
         return (moved, plan), (plan.ok, moved, u, self.system.cost(x, u, now), plan.ess)
 
 
+def _planned_move(system: System, key: Array, x: PyTree, u: Array) -> PyTree:
+    return system.dynamics(x, u, jnp.zeros((), np.int32))
+
+
 @tuned_jit(runs_briefly=True)
-def _judge(ok: Array) -> tuple[Problem, ...]:
-    return (invalid(~ok.all(), "At step {step}: " + Plan.MESSAGES[1], step=ok.argmin()),)
+def _judge(ok: Array, x: PyTree) -> tuple[Problem, Array]:
+    problem = invalid(~ok.all(), "At step {step}: " + Plan.MESSAGES[1], step=ok.argmin())
+    return problem, any_of(jax.tree.map(is_coarse, x))

@@ -36,7 +36,8 @@ class Schedule(Struct):
     def betas(self) -> Array:
         table: Any = self.log_alpha_bar
         # On the host the differences are taken in float64.
-        return -jnp.expm1(jnp.asarray((np if is_concrete(table) else jnp).diff(table, prepend=0)))
+        steps: Any = (np if is_concrete(table) else jnp).diff(table, prepend=0)
+        return jnp.negative(jnp.expm1(steps))
 
     @property
     def log_snr(self) -> Array:

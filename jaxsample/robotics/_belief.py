@@ -23,7 +23,7 @@ class Belief(Struct):
         log_weights: normalised.
         travel: the noiseless motion since the last update, in the frame of the pose then.
         elsewhere: the probability that the cloud says nothing of where the robot is.
-        running_fit: the mean fit of recent updates.
+        running_fit: the mean fit of recent observations.
         since_search: how many updates ago the last search was.
     """
 
@@ -52,7 +52,8 @@ class Fix(RowChecked):
 
     Attributes:
         pose, covariance, probability: of the densest cluster.
-        fit: the share of this observation's readings that `pose` explains; NaN if it has none.
+        fit: the share of this observation's readings that `pose`, or the particle nearest to it,
+            explains; NaN if it has none.
         updated, searched: whether the observation was used, and whether the map was searched.
     """
 
@@ -60,7 +61,7 @@ class Fix(RowChecked):
         INVALID: "No particle can explain the observation, or a control or a likelihood is NaN. "
         "Check the landmarks' indices, and allow the sensor some outliers.",
         UNSEEN: "No reading has been usable yet, so the robot could be anywhere. Check the "
-        "observations' units against the sensor's max_range.",
+        "observations for NaN, and their units against the sensor's max_range.",
         LOST: "The robot is lost: its pose explains under half of the recent readings. Check the "
         "map, the mount and the units, and that the noise settings are not too small.",
         AMBIGUOUS: "The robot may be in more than one place; see the state's clusters().",

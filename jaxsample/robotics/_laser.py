@@ -76,6 +76,9 @@ class LikelihoodField(Sensor):
         require(angles.ndim == 1 and angles.size > 0, "angles must hold one for each beam.")
         require(abs(angles) <= 2 * np.pi + 1e-3, "angles must be in radians, from -2 pi to 2 pi.")
         fields["occupancy"] = occupancy = _as_occupancy(self.occupancy)
+        require_near_origin(
+            "The map's far edge", fields["resolution"] * np.float32(max(occupancy.shape))
+        )
         is_wall = occupancy > self.occupied_above
         is_free = (occupancy >= 0) & (occupancy < self.free_below) & ~is_wall
         require(is_wall.any(), "occupancy has no wall: no cell is above occupied_above.")

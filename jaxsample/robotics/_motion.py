@@ -77,6 +77,7 @@ class VelocityMotion(Motion):
 
     def change(self, pose: Array, control: Array, noise: Array) -> Change:
         v, omega, dt = control
+        dt = jnp.where(dt < 0, jnp.nan, dt)
         alphas = jnp.pad(self.alphas, (0, 6 - np.size(self.alphas)))
         sds = _root(alphas[::2] * v**2 + alphas[1::2] * omega**2)
         half_turn = (omega + sds[1] * noise[1]) * (dt / 2)
@@ -122,9 +123,9 @@ class OdometryMotion(Motion):
         move, side = jnp.where(has_direction, sign * length, dx), jnp.where(has_direction, 0, dy)
         second = wrap(turn - first)
 
-        first_error = _root(a1 * first**2 + a2 * move**2) * noise[0]
-        second_error = _root(a1 * second**2 + a2 * move**2) * noise[2]
-        move += _root(a3 * move**2 + a4 * (first**2 + second**2)) * noise[1]
+        first_error = _root(a1 * first**2 + a2 * length**2) * noise[0]
+        second_error = _root(a1 * second**2 + a2 * length**2) * noise[2]
+        move += _root(a3 * length**2 + a4 * (first**2 + second**2)) * noise[1]
         direction = pose[2] + first + first_error
         c, s = jnp.cos(direction), jnp.sin(direction)
         return move * c - side * s, move * s + side * c, turn + first_error + second_error

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jaxsample import random
+from jaxsample import random, weights
 from jaxsample._core.batches import batch_size
 from jaxsample._core.elementary import wrap
 from jaxsample._core.platform import stored
@@ -94,9 +94,7 @@ def _first_power(log_ratios: Array, scores: Array, wanted_ess: int) -> Float[Arr
     """The highest that leaves the wanted ESS, or else the one that comes nearest."""
 
     def ess(power: Array) -> Array:
-        log_weights = log_ratios + power * scores
-        weights = jnp.exp(log_weights - log_weights.max())
-        return weights.sum() ** 2 / (weights**2).sum()
+        return weights.ess(log_ratios + power * scores)
 
     powers = jnp.asarray(_POWERS, scores.dtype)
     return powers[jnp.minimum(lax.map(ess, powers), wanted_ess).argmax()]

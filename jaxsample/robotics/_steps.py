@@ -56,16 +56,23 @@ class Steps(Struct):
         place, probability, _ = densest_cluster(
             state.cloud, stored(jnp.exp(state.log_weights)), state.cell_size
         )
-        fit = self.sensing.fit(observation, place.mean).astype(probability.dtype)
-        rate = 1 / jnp.clip(state.num_updates, 1, MEMORY)
-        running_fit = state.running_fit + jnp.where(updated, rate * (fit - state.running_fit), 0)
+        # The mean of an arc, as one landmark leaves, lies where the robot cannot be.
+        distances = jnp.hypot(*(state.cloud[:2] - place.mean[:2, None]))
+        is_hollow = distances.min() > state.cell_size / 2
+        poses = jnp.stack([place.mean, state.cloud[:, distances.argmin()]])
+        fit = jnp.maximum(*jax.vmap(self.sensing.fit, (None, 0))(observation, poses))
+        fit = fit.astype(probability.dtype)
+        rate = 1 / jnp.where(updated, jnp.minimum(state.num_updates, MEMORY), MEMORY)
+        running_fit = state.running_fit + jnp.where(
+            has_readings, rate * (fit - state.running_fit), 0
+        )
         is_invalid = ~jnp.isfinite(place.mean).all()
         fault = jnp.select(
             [
                 is_invalid,
                 state.elsewhere == 1,
                 running_fit < _LOST_BELOW,
-                probability < _AMBIGUOUS_BELOW,
+                (probability < _AMBIGUOUS_BELOW) | is_hollow,
             ],
             [np.int8(fault) for fault in (INVALID, UNSEEN, LOST, AMBIGUOUS)],
             np.int8(0),

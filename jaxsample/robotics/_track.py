@@ -3,11 +3,13 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_key
 from jaxsample._core.loop import read_row
+from jaxsample._core.moves import any_of
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.problems import Checked, Problem, announce, doubtful, invalid
 from jaxsample._core.scan import scan_steps
@@ -88,7 +90,7 @@ def localize(
     state = localizer.init(random.fold_in(key, 0), start, start_sd)
     state, fix = scan_steps("Localising", log, state, num_steps, progress)
     track = Track(
-        checks=_judge(fix.fault),
+        checks=_judge(fix.fault, fix.updated, observations),
         poses=fix.pose,
         covariances=fix.covariance,
         probabilities=fix.probability,
@@ -114,8 +116,9 @@ class _Log(Struct):
 
 
 @tuned_jit(runs_briefly=True)
-def _judge(faults: Array) -> tuple[Problem, ...]:
+def _judge(faults: Array, updated: Array, observations: PyTree) -> tuple[Problem, ...]:
     is_invalid, is_lost = faults == INVALID, faults == LOST
+    has_readings = any_of(jax.tree.map(jnp.isfinite, observations))
     return (
         invalid(
             is_invalid.any(), "At step {step}: " + Fix.MESSAGES[INVALID], step=is_invalid.argmax()
@@ -126,8 +129,9 @@ def _judge(faults: Array) -> tuple[Problem, ...]:
             step=is_lost.argmax(),
             count=is_lost.sum(),
         ),
-        *(
-            doubtful(faults[-1] == fault, "At the end: " + Fix.MESSAGES[fault])
-            for fault in (UNSEEN, AMBIGUOUS)
+        doubtful(
+            (faults[-1] == UNSEEN) | (has_readings & ~updated.any()),
+            "At the end: " + Fix.MESSAGES[UNSEEN],
         ),
+        doubtful(faults[-1] == AMBIGUOUS, "At the end: " + Fix.MESSAGES[AMBIGUOUS]),
     )

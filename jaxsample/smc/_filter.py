@@ -97,13 +97,13 @@ class ParticleFilter(Struct):
         return _init(as_key(key), initial, self.num_particles)
 
     def step(
-        self, key: Array, observation: PyTree, state: FilterState, input: PyTree = None
+        self, key: Array, observation: PyTree, state: FilterState, *, input: PyTree = None
     ) -> tuple[FilterState, FilterInfo]:
         """Take in one observation. It never raises on values: read `ok` in what it reports."""
         if not isinstance(state, FilterState):
             raise TypeError(
-                "state must come from init or step; the order is step(key, observation, state, "
-                f"input). Got {type(state).__name__}."
+                "state must come from init or step; the order is step(key, observation, state). "
+                f"Got {type(state).__name__}."
             )
         y, u = as_data("observation", observation), as_data("input", input)
         steps = trace_steps(self.model, one_of(state.cloud), y, u)

@@ -17,6 +17,7 @@ from jaxsample.smc._faults import problems_of
 from jaxsample.smc._filter import FilterInfo, FilterState, ParticleFilter, advance
 from jaxsample.smc._model import StateSpaceModel, Steps, trace_log_transition, trace_steps
 from jaxsample.smc._result import FilterResult, History
+from jaxsample.smc._stuck import stuck_problems
 
 
 def particle_filter(
@@ -53,7 +54,7 @@ def particle_filter(
     key, online = as_key(key), ParticleFilter(model, num_particles, resample_below)
     observations, num_steps = as_series("observations", observations)
     inputs, _ = as_series("inputs", inputs, num_steps)
-    state = online.init(random.fold_in(key, 0))
+    state = first = online.init(random.fold_in(key, 0))
     x, u = one_of(state.cloud), one_step(inputs)
     steps = trace_steps(model, x, one_step(observations), u)
     if keep_particles:
@@ -68,8 +69,9 @@ def particle_filter(
         clouds, log_weights, ancestors = kept
         history = History(clouds, log_weights, ancestors, inputs, log_transition)
     checks, stderr = _judge(info.fault, state)
+    stuck = stuck_problems(key, steps.transition, first.cloud, state.cloud, inputs)
     result = FilterResult(
-        checks=checks,
+        checks=(*checks, *stuck),
         mean=info.mean,
         variance=info.variance,
         ess=info.ess,

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key
+from jaxsample._core.fast_functions import with_fast_functions
 from jaxsample._core.functions import num_bytes
 from jaxsample._core.loop import read_row, take
 from jaxsample._core.platform import require_room, stored, tuned_jit
@@ -153,7 +154,7 @@ def _parents(
     )
     u = jax.tree.map(lambda rows: read_row(rows, t), history.inputs)
     assert history.log_transition is not None
-    over_paths = jax.vmap(history.log_transition, (-1, -1, None))
+    over_paths = jax.vmap(with_fast_functions(history.log_transition), (-1, -1, None))
     densities = jax.vmap(over_paths, (None, -2, None))(states, pick(cloud, candidates), u)
     scores = stored(take(log_weights, candidates) + densities)
     # The own parent's score is the shift, so that a large constant does not swamp the noise.

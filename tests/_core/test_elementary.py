@@ -14,6 +14,8 @@ def test_sines_are_close_bounded_and_keep_nan():
         values = jax.jit(ours)(np.append(angles, np.float32([1e12, np.nan, np.inf])))
         np.testing.assert_allclose(values[:-3], exact(np.float64(angles)), rtol=0, atol=2e-7)
         assert np.abs(values[:-2]).max() <= 1
+        large = np.geomspace(1e4, 1e8, 10**5, dtype="f")
+        np.testing.assert_allclose(jax.jit(ours)(large), exact(np.float64(large)), atol=1e-6)
         assert np.isnan(values[-2:]).all()
     np.testing.assert_allclose(
         elementary.sinc(angles), np.sinc(np.float64(angles) / np.pi), atol=3e-7

@@ -40,6 +40,20 @@ def test_within_five_per_cent_of_the_optimum_at_any_scale_of_cost(kind):
     assert 0.15 < controls.max() <= 0.25
 
 
+@both
+def test_the_default_noise_finds_the_size_of_the_controls(kind):
+    for size, bound in ((0.01, np.inf), (10, np.inf), (1, 100)):
+        controller, x = regulator(kind, lower=-bound, upper=bound), size * START
+        run = js.control.simulate(KEY, controller, x, np.zeros((20, 2)), 40)
+        assert run.costs.sum() + run.states[-1] @ P @ run.states[-1] < 1.05 * (x @ P @ x)
+
+
+def test_a_state_too_far_out_to_move_is_reported():
+    controller = MPPI(lambda x, u, t: x + 0.1 * u, lambda x, u, t: u**2, lower=-1, upper=1)
+    with pytest.warns(js.SamplingWarning, match="lost in rounding"):
+        js.control.simulate(KEY, controller, 5.4e6, np.zeros(4), 20)
+
+
 def tracking(kind, **settings):
     """The best control at t is t, and x says how to break the cost."""
 

@@ -52,3 +52,16 @@ def test_costs_with_no_minimum_to_find_are_reported():
 def test_bad_input(settings, message):
     with pytest.raises(ValueError, match=message):
         js.control.minimize(KEY, **{"cost": jnp.sum, "init": np.zeros(2)} | settings)
+
+
+def test_the_answer_does_not_depend_on_wide_bounds_small_units_or_a_large_constant():
+    def search(start, unit=1.0, constant=0.0, bound=np.inf):
+        unit, constant = jnp.asarray(unit), jnp.asarray(constant)
+        return js.control.minimize(
+            KEY, lambda x: constant + (x / unit - 3) ** 2, start, lower=-bound, upper=bound
+        )
+
+    np.testing.assert_allclose(search(0.0, bound=1e9).x, 3, rtol=1e-5)
+    np.testing.assert_allclose(search(1e-9, unit=1e-9).x, 3e-9, rtol=1e-5)
+    with pytest.warns(js.SamplingWarning, match="large constant"):
+        search(0.0, constant=1e8)

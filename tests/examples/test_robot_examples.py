@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import jaxsample as js
 from tests.examples.running import EXAMPLES, run
@@ -46,6 +47,16 @@ def folder(tmp_path):
     return tmp_path
 
 
+def share_near_walls(sensor, poses, scans):
+    """Of the beams' ends, within 0.3 m. The map's origin is zero."""
+    distances = ndimage.distance_transform_edt(~(np.asarray(sensor.occupancy) > 0.65))
+    turns = np.exp(1j * poses[:, 2:])
+    beams = sensor.mount[0] + scans * np.exp(1j * np.asarray(sensor.angles))
+    ends = (poses[:, :2] @ [[1], [1j]] + turns * beams)[scans < sensor.max_range]
+    cells = np.array([ends.imag, ends.real]) / sensor.resolution - 0.5
+    return np.mean(ndimage.map_coordinates(distances, cells, order=0, cval=99) <= 3)
+
+
 def test_a_log_is_read_by_barcode_and_keeps_its_stamps(example, folder):
     log = example("mrclam").read_log(folder, 2)
     np.testing.assert_allclose(log.times - 1248444187.886, np.arange(11) / 10, atol=1e-6)
@@ -59,6 +70,11 @@ def test_a_log_is_read_by_barcode_and_keeps_its_stamps(example, folder):
     [
         ("Robot2_Odometry.dat", "1248444188.9 0.1", "Robot2_Odometry.dat, line 4: expected 3"),
         ("Robot2_Odometry.dat", "12484 0.1 0", "Robot2_Odometry.dat, line 4: the time 12484"),
+        (
+            "Robot2_Odometry.dat",
+            "1248443188 0 0",
+            "Robot2_Odometry.dat, line 4: the time .* before",
+        ),
         ("Robot2_Measurement.dat", "1248444188.3 81 2,06 0", "Measurement.dat, line 4: .*2,06"),
         ("Robot2_Measurement.dat", "1248444188.3 81 nan 0", "Measurement.dat, line 4"),
         ("Barcodes.dat", "8 81", "Barcodes.dat, line 5: barcode 81 is already listed"),
@@ -108,7 +124,8 @@ def test_nine_keys_in_ten_end_at_one_place(example, log, tmp_path):
     ]
     ends = np.array([track.poses[-1] for track in tracks])
     assert (np.abs(ends - np.median(ends, 0)).max(1) < 0.2).sum() >= 9
-    assert np.median([track.fit.mean() for track in tracks]) > 0.85
+    track = tracks[np.abs(ends - np.median(ends, 0)).max(1).argmin()]
+    assert share_near_walls(sensor, np.asarray(track.poses), scans) > 0.85
     laser.draw(sensor, tracks[0], scans[-1]).savefig(tmp_path / "laser.png")
 
 

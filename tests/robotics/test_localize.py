@@ -61,6 +61,23 @@ def test_standing_still_teaches_nothing_even_with_jitter():
         follow(world.camera(), views * np.nan, still)
 
 
+def test_readings_that_contradict_a_still_robot_or_are_all_ignored_are_reported():
+    still, views = np.zeros_like(CONTROLS), np.repeat(SIGHTINGS[[0, -1]], 40, 0)
+    with pytest.warns(js.SamplingWarning, match="At step 4. .* is lost"):
+        follow(world.camera(), views, still)
+    with pytest.warns(js.SamplingWarning, match="No reading has been usable"):
+        follow(world.camera(), SIGHTINGS * [1, 1000, 1], start=TRUTH[0])
+
+
+def test_one_landmark_in_view_is_ambiguous_and_not_lost():
+    sightings = SIGHTINGS.copy()
+    sightings[:30, 1:] = np.nan
+    track = follow(world.camera(), sightings)
+    assert not track.trusted[:30].any()
+    assert track.searched[1:30].sum() == 0
+    assert errors(track)[-1] < 0.2
+
+
 def test_a_symmetric_room_leaves_two_equal_places():
     grid = np.ones_like(world.GRID)
     grid[2:-2, 2:-2] = 0

@@ -105,6 +105,7 @@ def test_a_straight_line_has_its_value_and_slope():
     [
         (lambda size: ArcMotion(size, size), [0.5, 0.2]),
         (lambda size: OdometryMotion(size * jnp.ones(4)), [0.5, 0.1, 0.2]),
+        (lambda size: VelocityMotion(size * jnp.ones(6)), [0.5, 0.4, 0.5]),
     ],
 )
 def test_gradients_match_differences_and_survive_standing_still(build, moving):

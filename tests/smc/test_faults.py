@@ -76,9 +76,9 @@ def test_under_vmap_a_run_fails_alone_and_from_its_step():
 
 def test_an_online_step_reports_and_does_not_raise():
     online = js.smc.ParticleFilter(MODEL, 100)
-    spent, info = online.step(KEY, [50.0, 0], online.init(KEY), BOUNDED)
+    spent, info = online.step(KEY, [50.0, 0], online.init(KEY), input=BOUNDED)
     assert "No particle can explain" in info.problems[0]
-    assert "earlier step" in online.step(KEY, [0.0, 0], spent, 0)[1].problems[0]
+    assert "earlier step" in online.step(KEY, [0.0, 0], spent, input=0)[1].problems[0]
 
 
 def test_frames_lists_and_masked_arrays_are_arrays():
@@ -118,3 +118,28 @@ def test_proposals_need_their_densities():
         MODEL.replace(proposal=lambda x, y, u: dist.Normal(x))
     with pytest.raises(ValueError, match="initial must be a distribution"):
         MODEL.replace(initial=jax.random.normal, initial_proposal=lambda y, u: dist.Normal())
+
+
+def test_a_fixed_parameter_is_reported_once_few_of_its_values_are_left():
+    model = js.smc.StateSpaceModel(
+        lambda key: 10 * jax.random.normal(key, (3,)),
+        lambda key, x, u: x,
+        lambda y, x, u: -((y - x) ** 2).sum() / 200,
+    )
+    observations = 10 * np.random.default_rng(0).normal(size=(2000, 3))
+    assert js.smc.particle_filter(KEY, model, observations[:10], num_particles=2000).ok
+    with pytest.warns(js.SamplingWarning, match="never changes part of the state"):
+        js.smc.particle_filter(KEY, model, observations, num_particles=2000)
+
+
+def test_moves_lost_in_rounding_are_reported_and_a_large_constant_is_not():
+    def run(step):
+        model = js.smc.StateSpaceModel(
+            lambda key: 5.4e6, lambda key, x, u: x + u, lambda y, x, u: 0 * x
+        )
+        return js.smc.particle_filter(KEY, model, np.zeros(20), np.full(20, step))
+
+    assert run(0.0).ok
+    assert run(50.0).ok
+    with pytest.warns(js.SamplingWarning, match="lost in rounding"):
+        run(0.1)

@@ -70,7 +70,7 @@ def test_online_steps_equal_the_one_call():
     online = js.smc.ParticleFilter(kalman.MODEL, 500)
     state = online.init(jax.random.fold_in(KEY, 0))
     for t, (y, u) in enumerate(zip(Y, U, strict=True)):
-        state, info = online.step(jax.random.fold_in(KEY, t + 1), y, state, u)
+        state, info = online.step(jax.random.fold_in(KEY, t + 1), y, state, input=u)
         assert info.ok
         np.testing.assert_allclose(info.mean["cart"], whole.mean["cart"][t], atol=1e-4)
     last = jax.tree.map(lambda leaf: leaf[-1], whole.history.particles)

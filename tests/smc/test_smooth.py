@@ -66,8 +66,9 @@ def test_paths_that_share_their_start_are_doubtful():
         lambda y, x, u: -50 * (x - y) ** 2,
         lambda to, from_, u: jnp.log(1.0 * (to == from_)),
     )
-    result = js.smc.particle_filter(
-        KEY, fixed, np.ones(3000), num_particles=1000, keep_particles=True
-    )
+    with pytest.warns(js.SamplingWarning, match="never changes"):
+        result = js.smc.particle_filter(
+            KEY, fixed, np.ones(3000), num_particles=1000, keep_particles=True
+        )
     with pytest.warns(js.SamplingWarning, match="the paths share"):
         js.smc.smooth(KEY, result)

@@ -1,0 +1,57 @@
+"""Trial moves of one state, which show what a user's dynamics cannot change."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.platform import tuned_jit
+from jaxsample._core.problems import Problem, doubtful
+from jaxsample._core.rounding import USE_FLOAT64, spacing
+
+_NUM_TRIALS = 16
+_COARSEST_STATE = 0.01
+
+
+def is_coarse(leaf: Array) -> Array:
+    if not jnp.issubdtype(leaf.dtype, jnp.floating):
+        return jnp.zeros(leaf.shape, bool)
+    return spacing(jnp.abs(leaf)) > _COARSEST_STATE
+
+
+def any_of(masks: PyTree) -> Array:
+    return jnp.stack([leaf.any() for leaf in jax.tree.leaves(masks)]).any()
+
+
+def lost_moves(occurred: Array | np.bool_) -> Problem:
+    return doubtful(
+        occurred,
+        "Part of the state is so large that its moves are lost in rounding. Subtract a local "
+        f"origin or the first time stamp in NumPy, {USE_FLOAT64}",
+    )
+
+
+@tuned_jit(runs_briefly=True)
+def try_moves(move: PyTree, key: Array, x: PyTree, inputs: PyTree) -> tuple[PyTree, Array]:
+    """The elements that `move(key, x, u)` never changes, and whether rounding stops any.
+
+    A move is lost if it shows only once the coarse elements of `x` are set to zero.
+    """
+    key, x, inputs = jax.lax.stop_gradient((key, x, inputs))
+    rows = jax.tree.map(
+        lambda leaf: leaf[np.linspace(0, len(leaf) - 1, _NUM_TRIALS).astype(int)], inputs
+    )
+    starts = jax.tree.map(lambda a: jnp.stack([a, jnp.where(is_coarse(a), False, a)]), x)
+    over_trials = jax.vmap(move, (0, None, 0))
+    ends = jax.vmap(over_trials, (None, 0, None))(jax.random.split(key, _NUM_TRIALS), starts, rows)
+    ends = jax.lax.stop_gradient(ends)
+
+    def is_lost(leaf: Array, ends: Array) -> Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return jnp.array(False)
+        has_moved = ends[1] != 0
+        lost = has_moved & (ends[0] == leaf) & (abs(ends[1]) <= spacing(abs(leaf)))
+        return is_coarse(leaf) & (2 * lost.sum(0) > has_moved.sum(0) + 1)
+
+    still = jax.tree.map(lambda leaf, ends: (ends[0] == leaf).all(0), x, ends)
+    return still, any_of(jax.tree.map(is_lost, x, ends))
