@@ -5,7 +5,18 @@ import platform
 
 import jax
 
-from benchmarks import chains, decoding, diffusion, direct, efficiency, filters, gradients, noise, robots
+from benchmarks import (
+    chains,
+    decoding,
+    diffusion,
+    direct,
+    efficiency,
+    estimators,
+    filters,
+    gradients,
+    noise,
+    robots,
+)
 from benchmarks.harness import is_installed
 
 SUITES = {
@@ -23,6 +34,7 @@ SUITES = {
     "filters": filters.run,
     "mppi": robots.mppi,
     "gradients": gradients.run,
+    "estimators": estimators.run,
     "diffusion": diffusion.run,
 }
 

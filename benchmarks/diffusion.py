@@ -37,7 +37,9 @@ TABLE = np.float32(
 
 
 def run() -> None:
-    print_header("Samples", "jaxsample, ms", "Compile, s", "Peers, ms", "Ten times as many, s", "MB")
+    print_header(
+        "Samples", "jaxsample, ms", "Compile, s", "Peers, ms", "Ten times as many, s", "MB"
+    )
     contenders = {"ours": _ours(10**5), "NumPy": _numpy(10**5), "JAX": _plain(10**5)}
     timings = race(contenders, _check, rounds=3)
     seconds, megabytes = in_new_process(measure, 10**6)

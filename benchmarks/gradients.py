@@ -59,7 +59,7 @@ def measure(name: str, rows: int) -> tuple[float, float]:
 
 def _contenders(name: str, rows: int) -> dict[str, Callable[[int], Any]]:
     numpy, count = (_gaussian, 2) if name == "`gaussian`" else (_gumbel_softmax, 1)
-    inputs = tuple(np.random.default_rng(0).standard_normal((count, rows, COLUMNS), "f"))
+    inputs = tuple(np.random.default_rng(1000).standard_normal((count, rows, COLUMNS), "f"))
     on_device = jax.device_put(inputs)
 
     def compiled(draw: Callable[..., jax.Array]) -> Callable[[int], Any]:
@@ -111,7 +111,6 @@ def _like(reference: Any) -> Callable[[Any], None]:
 def _vae() -> None:
     """The example's networks and optimiser, on one batch of its own images."""
     import numpyro
-    import numpyro.distributions as dist
     import optax
     from numpyro.infer import SVI, TraceMeanField_ELBO
 
@@ -136,7 +135,9 @@ def _vae() -> None:
 
     def loss(networks: Any, key: jax.Array) -> jax.Array:
         fit = functools.partial(vae.log_likelihood, networks, batch)
-        return -js.gradients.elbo(key, fit, vae.encode(networks, latent, batch), latent.prior()).sum()
+        return -js.gradients.elbo(
+            key, fit, vae.encode(networks, latent, batch), latent.prior()
+        ).sum()
 
     def our_step(carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
         value, slopes = jax.value_and_grad(loss)(carry[0], key)

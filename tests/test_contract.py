@@ -176,6 +176,36 @@ def shifted_normal(x):
     return -0.5 * (x - captured.shift) ** 2
 
 
+def one_hots(draw):
+    return noise(lambda key, shape: draw(key, jnp.zeros((*shape, 2)), 0.5)[..., 0], 0.5)
+
+
+def scored(key):
+    estimator = js.gradients.ScoreFunction()
+    value = js.gradients.expectation(key, shifted_waves, NORMAL, estimator, num_samples=50)
+    return types.SimpleNamespace(value=value)
+
+
+def bounded(bound):
+    def run(key):
+        value = bound(key, shifted_waves, NORMAL, NORMAL, num_samples=1)
+        return types.SimpleNamespace(value=value)
+
+    return estimates(run)
+
+
+SCHEDULE = js.diffusion.cosine_schedule(50)
+
+
+def denoised(key, shift):
+    def denoiser(x, t):
+        signal, sd = SCHEDULE.scales(t)
+        return sd * (x - signal * captured.shift)
+
+    captured.shift, solver = shift, js.diffusion.DDPM()
+    return js.diffusion.sample(key, denoiser, SHAPE[1], SHAPE[0], schedule=SCHEDULE, solver=solver)
+
+
 SAMPLERS = {
     "uniform": noise(js.random.uniform, 0.5),
     "normal": noise(js.random.normal, 0.0),
@@ -227,6 +257,21 @@ SAMPLERS = {
     "particle_filter and smooth": Sampler(smoothed),
     "control.simulate": Sampler(steered),
     "control.minimize": estimates(minimized),
+    "gaussian": Sampler(lambda key, shift: js.gradients.gaussian(key, shift, np.zeros(SHAPE))),
+    "multivariate_gaussian": noise(
+        lambda key, shape: js.gradients.multivariate_gaussian(key, np.zeros(shape), np.eye(500)), 0
+    ),
+    "pathwise": Sampler(
+        lambda key, shift: js.gradients.pathwise(key, dist.Laplace(shift, np.ones(SHAPE)))
+    ),
+    "gumbel_softmax": one_hots(js.gradients.gumbel_softmax),
+    "reinmax": one_hots(js.gradients.reinmax),
+    "gumbel_rao": one_hots(js.gradients.gumbel_rao),
+    "relaxed_bernoulli": one_hots(js.gradients.relaxed_bernoulli),
+    "gradients.expectation": estimates(scored),
+    "elbo": bounded(js.gradients.elbo),
+    "importance_weighted_bound": bounded(js.gradients.importance_weighted_bound),
+    "diffusion.sample": Sampler(denoised),
     "HMC": chains(js.mcmc.HMC),
     "RandomWalk": chains(js.mcmc.RandomWalk),
     "MetropolisHastings": chains(

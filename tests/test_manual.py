@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jaxsample as js
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["control", "decoding", "direct", "estimates", "filters", "robots"]
+    "page",
+    ["control", "decoding", "diffusion", "direct", "estimates", "filters", "gradients", "robots"],
 )
 def test_a_pages_code_runs_and_is_ok(page):
     text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(encoding="utf-8")
@@ -19,7 +22,7 @@ def test_a_pages_code_runs_and_is_ok(page):
     for block in blocks:
         exec(block, names)
         assert "result" not in names or names["result"].ok.all()
-    assert "result" in names
+    assert "result" in names or jnp.isfinite(names["samples"]).all()
 
 
 @pytest.mark.parametrize(
@@ -27,6 +30,12 @@ def test_a_pages_code_runs_and_is_ok(page):
     [
         "control._weights",
         "decoding._sample",
+        "diffusion._schedule",
+        "diffusion._times",
+        "gradients._expectation",
+        "gradients._gaussian",
+        "gradients._kl",
+        "gradients._relaxed",
         "qmc._sobol",
         "weights._normalize",
         "weights._resample",
@@ -34,7 +43,8 @@ def test_a_pages_code_runs_and_is_ok(page):
 )
 def test_the_docstrings_examples(module):
     outcome = doctest.testmod(
-        importlib.import_module(f"jaxsample.{module}"), extraglobs={"jax": jax, "jnp": jnp}
+        importlib.import_module(f"jaxsample.{module}"),
+        extraglobs={"jax": jax, "jnp": jnp, "js": js},
     )
     assert outcome.attempted
     assert not outcome.failed

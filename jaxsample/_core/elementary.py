@@ -80,11 +80,18 @@ def erf_inv(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
 erf_inv.defjvps(lambda slope, value, _: slope * (np.pi**0.5 / 2) * jnp.exp(value**2))
 
 
-def log2(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-    """For positive normal numbers only: skipping the special cases halves the work."""
+def log2(x: Float32[Array, "*shape"], less_one: Array | None = None) -> Float32[Array, "*shape"]:
+    """For positive normal numbers only: skipping the special cases halves the work.
+
+    Args:
+        less_one: x - 1, if that is known more precisely. It is read only where x is near 1.
+    """
     shifted = lax.bitcast_convert_type(x, np.int32) - _SQRT_HALF_BITS
-    mantissa = lax.bitcast_convert_type((shifted & 0x7FFFFF) + _SQRT_HALF_BITS, np.float32)
-    return (shifted >> 23).astype(np.float32) + (mantissa - 1) * polynomial(_LOG2, mantissa - 1)
+    octave = (shifted >> 23).astype(np.float32)
+    rest = lax.bitcast_convert_type((shifted & 0x7FFFFF) + _SQRT_HALF_BITS, np.float32) - 1
+    if less_one is not None:
+        rest = jnp.where(octave == 0, less_one, rest)
+    return octave + rest * polynomial(_LOG2, rest)
 
 
 def _shifted_sine(angle: Array, shift: float) -> Array:

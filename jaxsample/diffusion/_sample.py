@@ -102,9 +102,9 @@ def sample(
     tiling = Tiling.of(traced, count, batch_size)
     key, tiles, state, rows = _begin(key, solver, tiling, start, (conditions, weights), shape)
     prediction = as_choice("prediction", prediction, PREDICTIONS)
-    step = _Step(
-        key, traced, schedule, solver, times, rows, null, as_clip(clip), tiling, prediction
-    )
+    padded = jnp.pad(times, (0, max(len(schedule) - len(times), 0) + 1), constant_values=-1)
+    steps = (schedule, solver, padded, np.int32(len(times)))
+    step = _Step(key, traced, *steps, rows, null, as_clip(clip), tiling, prediction)
     num_turns = tiling.num_tiles * len(times)
     (tiles, _), _ = scan_steps("Denoising", step, (tiles, state), num_turns, progress)
     samples, problem = _finish(tiling, tiles)
@@ -147,13 +147,17 @@ def _as_guidance(guidance: ArrayLike | None, null: PyTree, count: int) -> Array 
 
 
 class _Step(Struct):
-    """One step of one tile. `rows` holds the conditions and the weights of guidance, in tiles."""
+    """One step of one tile. `rows` holds the conditions and the weights of guidance, in tiles.
+
+    `times` is filled with -1 to one length, so that a new number of steps reuses the program.
+    """
 
     key: Array
     denoiser: TracedFunction
     schedule: Schedule
     solver: Solver
     times: Array
+    num_steps: ArrayLike
     rows: PyTree
     null: PyTree
     clip: Array | None
@@ -164,28 +168,30 @@ class _Step(Struct):
         self, carry: tuple[Array, SolverState], turn: Array
     ) -> tuple[tuple[Array, SolverState], None]:
         tiles, state = carry
-        tile, index = jnp.divmod(turn, len(self.times))
+        tile, index = jnp.divmod(turn, self.num_steps)
         state = jax.lax.cond(
             index == 0, lambda: self.solver.init(read_row(tiles, tile)), lambda: state
         )
-        times = jnp.append(self.times, np.int32(-1))
-        t, next_t = read_row(times, index), read_row(times, index + 1)
+        t, next_t = read_row(self.times, index), read_row(self.times, index + 1)
         rows = jax.tree.map(lambda leaf: read_row(leaf, tile), self.rows)
-        axis = self.tiling.axis
-        output = jax.vmap(self._predict, (axis, None, axis), axis)(state.x, t, rows)
+        output = self._predict(state.x, t, *rows)
         key = random.fold_in(self.key, turn)
         state, _ = advance(
             self.solver, key, self.schedule, output, t, next_t, state, self.clip, self.prediction
         )
         return (write_row(tiles, tile, state.x), state), None
 
-    def _predict(self, x: Array, t: Array, row: PyTree) -> Array:
-        condition, weight = row
-        output = self.denoiser(x, t, condition).astype(x.dtype)
-        if weight is None:
+    def _predict(self, x: Array, t: Array, conditions: PyTree, weights: Array | None) -> Array:
+        def denoised(condition: PyTree, is_batched: bool) -> Array:
+            flags = (True, False, is_batched)
+            return self.tiling.apply(self.denoiser, flags, x, t, condition).astype(x.dtype)
+
+        output = denoised(conditions, True)
+        if weights is None:
             return output
-        plain = self.denoiser(x, t, self.null).astype(x.dtype)
-        return plain + weight * (output - plain)
+        plain = denoised(self.null, False)
+        weights = weights if self.tiling.axis else weights.reshape(-1, *[1] * (x.ndim - 1))
+        return plain + weights * (output - plain)
 
 
 @tuned_jit(static_argnames="shape")

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count
+from jaxsample._core.batch_last import vmap_last
 from jaxsample._core.batches import widest_array
 from jaxsample._core.functions import TracedFunction
-from jaxsample._core.platform import tile_rows
+from jaxsample._core.platform import on_cpu, tile_rows
 from jaxsample._core.struct import Struct, static
 
 _VALUES_IN_CACHE = 2**17
@@ -35,8 +36,14 @@ class Tiling(Struct):
             fewest = min(_NETWORK_ROWS, _NETWORK_VALUES // widest)
             batch_size = max(tile_rows(widest, _VALUES_IN_CACHE), fewest)
         num_tiles = -(-num_samples // as_count("batch_size", batch_size))
-        axis = -1 if math.prod(denoiser.output.shape) <= _SHORT else 0
+        axis = -1 if on_cpu() and math.prod(denoiser.output.shape) <= _SHORT else 0
         return cls(num_samples, num_tiles, -(-num_samples // num_tiles), axis)
+
+    def apply(self, function: TracedFunction, is_batched: tuple[bool, ...], *args: PyTree) -> Array:
+        """For each sample of a tile."""
+        if self.axis:
+            return vmap_last(function, is_batched, *args)
+        return jax.vmap(function, [0 if flag else None for flag in is_batched])(*args)
 
     def split(self, rows: PyTree) -> PyTree:
         """The last tile is filled with copies of the last row."""

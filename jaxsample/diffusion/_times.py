@@ -30,7 +30,7 @@ def time_steps(
             else the schedule's last.
         spacing: even in "log_snr", as nearly as whole numbers allow, or in "time".
 
-    >>> time_steps(linear_schedule(1000), 4, spacing="time").tolist()
+    >>> time_steps(js.diffusion.linear_schedule(1000), 4, spacing="time").tolist()
     [999, 749, 499, 249]
     """
     require_schedule(schedule)

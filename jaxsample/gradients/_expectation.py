@@ -52,7 +52,8 @@ def expectation(
             and `Enumerate` sums over one example's outcomes.
 
     >>> def loss(logits):
-    ...     return expectation(jax.random.key(0), lambda z: z[0], OneHot(logits), Enumerate())
+    ...     choice, exactly = js.gradients.OneHot(logits), js.gradients.Enumerate()
+    ...     return expectation(jax.random.key(0), lambda z: z[0], choice, exactly)
     >>> jax.grad(loss)(jnp.zeros(2)).tolist()
     [0.25, -0.25]
     """

@@ -1,5 +1,6 @@
 """Normal draws as a differentiable function of fixed noise (Kingma and Welling, 2014)."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
@@ -61,8 +62,17 @@ def _gaussian(
     key: Array, mean: Array, log_variance: Array, shape: Shape, dtype: np.dtype
 ) -> tuple[Array, Array]:
     noise = random.normal(key, shape, jnp.result_type(mean, log_variance))
-    draws = mean + jnp.exp(log_variance / 2) * noise
+    draws = mean + _offsets(log_variance, noise)
     return draws.astype(dtype), _is_finite(draws)
+
+
+@jax.custom_jvp
+def _offsets(log_variance: Array, noise: Array) -> Array:
+    return jnp.exp(log_variance / 2) * noise
+
+
+# From the output alone, so that a backward pass keeps one array.
+_offsets.defjvps(lambda change, offsets, *_: offsets * (change / 2), None)
 
 
 @tuned_jit(static_argnums=(3, 4))

@@ -157,7 +157,7 @@ def _run(
 
 
 def _perturbed(key: Array, logits: Array, shape: Shape) -> Array:
-    return logits + stored(random.gumbel(key, shape, logits.dtype))
+    return logits + random.gumbel(key, shape, logits.dtype)
 
 
 def _gumbel_softmax(
@@ -199,7 +199,7 @@ def _relaxed_bernoulli(
 ) -> tuple[Array, Array]:
     scores = logits + bits_to_logistic(fused_bits(key, shape, logits.dtype))
     is_on, is_sure = (scores > 0).astype(scores.dtype), jnp.isinf(scores)
-    soft = jax.nn.sigmoid(jnp.where(is_sure, 0, scores) * inverse(temperature).astype(is_on.dtype))
+    soft = jax.nn.sigmoid(jnp.where(is_sure, 0, scores) * inverse(temperature, scores.dtype))
     soft = jnp.where(is_sure | is_frozen(temperature), is_on + 0 * soft, soft)
     draws = straight_through(is_on, soft) if hard else soft
     return draws.astype(dtype), ~jnp.isnan(draws.sum())

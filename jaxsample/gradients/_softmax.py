@@ -1,8 +1,12 @@
 """Softmax and argmax whose values and gradients stay finite at -inf and at any temperature."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 # Colder than this is an argmax. The gradient's 1 / temperature**2 would overflow.
@@ -19,18 +23,32 @@ def log_softmax(logits: Array, axis: int) -> Array:
     return relative - jnp.log(jnp.exp(relative).sum(axis, keepdims=True))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def softmax(scores: Array, temperature: Array | float, axis: int) -> Array:
     """softmax(scores / temperature): exactly one-hot at 0, and all NaN in a row that is bad."""
-    relative = gaps(scores, axis)
-    is_cold, is_out = is_frozen(temperature), relative == -jnp.inf
-    scaled = jnp.where(is_out, 0, relative) * inverse(temperature).astype(scores.dtype)
-    weights = jnp.where(is_out, 0, jnp.exp(scaled))
-    soft = weights / weights.sum(axis, keepdims=True)
-    fixed = lax.stop_gradient(scores)
+    relative, is_cold = gaps(scores, axis), is_frozen(temperature)
     best = lax.cond(
-        jnp.any(is_cold), lambda: _first_best(fixed, axis), lambda: _places(fixed, axis, 1)
+        jnp.any(is_cold), lambda: _first_best(scores, axis), lambda: _places(scores, axis, 1)
     )
-    return jnp.where(is_cold, (_places(scores, axis) == best) + 0 * soft, soft)
+    is_out = (relative == -jnp.inf) | (is_cold & (_places(scores, axis) != best) & (relative <= 0))
+    weights = jnp.exp(jnp.where(is_out, -jnp.inf, relative * inverse(temperature, scores.dtype)))
+    return weights * (1 / weights.sum(axis, keepdims=True))
+
+
+def _softmax_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """From the output alone, so that a backward pass keeps one array."""
+    (_, temperature), (of_scores, of_temperature) = primals, tangents
+    shares = softmax(*primals, axis)
+    change = jnp.zeros_like(shares) if isinstance(of_scores, SymbolicZero) else of_scores
+    if not isinstance(of_temperature, SymbolicZero):
+        logs = jnp.log(jnp.where(shares > 0, shares, 1))
+        change -= logs * jnp.asarray(of_temperature, shares.dtype)
+    change -= (shares * change).sum(axis, keepdims=True)
+    # A class with no share passes nothing back, not even the infinite slope of its logarithm.
+    return shares, shares * inverse(temperature, shares.dtype) * jnp.where(shares == 0, 0, change)
+
+
+softmax.defjvp(_softmax_jvp, symbolic_zeros=True)
 
 
 def one_hot_of_best(scores: Array, axis: int) -> Array:
@@ -53,11 +71,10 @@ def is_frozen(temperature: Array | float) -> Array:
     return jnp.asarray(temperature < _COLDEST)
 
 
-def inverse(temperature: Array | float) -> Array:
+def inverse(temperature: Array | float, dtype: np.dtype) -> Array:
     """1 / temperature; 1 where that is frozen, and NaN where it is negative."""
-    return 1 / jnp.where(
-        is_frozen(temperature), jnp.where(temperature < 0, jnp.nan, 1), temperature
-    )
+    stand_in = jnp.where(temperature < 0, jnp.nan, 1)
+    return (1 / jnp.where(is_frozen(temperature), stand_in, temperature)).astype(dtype)
 
 
 def _first_best(scores: Array, axis: int) -> Array:

@@ -1,7 +1,6 @@
 """Run in this process where they can be, so that runs share their compiled programs."""
 
 import gzip
-import importlib
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ import pytest
 from scipy import ndimage
 
 import jaxsample as js
-from tests.examples.running import EXAMPLES, run
+from tests.examples.running import run
 from tests.helpers import KEY
 
 FILES = {
@@ -23,12 +22,6 @@ FILES = {
     "Robot2_Odometry.dat": "# time v w\n1248444187.886 0.1 0\n1248444188.886 0.1 0\n",
     "Robot2_Measurement.dat": "1248444188.29 81 2.06 0\n1248444188.29 5 1 0\n1248444188.3 34 1 0\n",
 }
-
-
-@pytest.fixture
-def example(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    return importlib.import_module
 
 
 @pytest.fixture

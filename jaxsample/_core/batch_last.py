@@ -1,0 +1,105 @@
+"""`vmap` that keeps the batch on the last axis of every intermediate value.
+
+`jax.vmap` moves it to the front at the first broadcast. A CPU then vectorises along one example's
+axes, which may be two or three numbers long.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.functions import TracedFunction
+
+_BROADCASTING = frozenset(
+    {"add", "add_any", "sub", "mul", "div", "max", "min", "pow", "atan2", "clamp", "select_n"}
+    | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or"}
+)
+_FOLDS: dict[str, Callable[[Array, Array], Array]] = {
+    "reduce_sum": lax.add,
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+}
+# A reduction over this many values or fewer is written out, so that it fuses.
+_LONGEST_FOLD = 16
+
+
+class _Value(NamedTuple):
+    array: Any
+    is_batched: bool
+
+
+def vmap_last(function: TracedFunction, is_batched: Sequence[bool], *args: PyTree) -> PyTree:
+    """`function` over the last axis of the arguments that are marked, with that axis last."""
+    given = [
+        _Value(leaf, flag)
+        for arg, flag in zip(args, is_batched, strict=True)
+        for leaf in jax.tree.leaves(arg)
+    ]
+    size = next(value.array.shape[-1] for value in given if value.is_batched)
+    captured = [_Value(array, False) for array in function.captured]
+    outputs = _evaluate(function.program.jaxpr, captured + given, size)
+    arrays = [_spread(value, _example_shape(value), size) for value in outputs]
+    return jax.tree.unflatten(function.program.output_structure, arrays)
+
+
+def _evaluate(jaxpr: Jaxpr, inputs: list[_Value], size: int) -> list[_Value]:
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(var: Any) -> _Value:
+        return _Value(var.val, False) if isinstance(var, Literal) else known[var]
+
+    for equation in jaxpr.eqns:
+        outputs = _apply(equation, [read(var) for var in equation.invars], size)
+        known.update(zip(equation.outvars, outputs, strict=True))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _apply(equation: JaxprEqn, inputs: list[_Value], size: int) -> list[_Value]:
+    name, params = equation.primitive.name, equation.params
+    arrays, flags = [value.array for value in inputs], [value.is_batched for value in inputs]
+    bind = functools.partial(_bind, equation)
+    if not any(flags):
+        return [_Value(array, False) for array in bind(*arrays)]
+    if name == "jit":
+        consts = [_Value(const, False) for const in params["jaxpr"].consts]
+        return _evaluate(params["jaxpr"].jaxpr, consts + inputs, size)
+    shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
+    if name in _BROADCASTING:
+        outputs = bind(*(_spread(value, shape, size) for value in inputs))
+    elif name == "broadcast_in_dim":
+        kept = (*params["broadcast_dimensions"], len(shape))
+        outputs = [lax.broadcast_in_dim(arrays[0], (*shape, size), kept)]
+    elif name in _FOLDS and 0 < arrays[0].size <= _LONGEST_FOLD * math.prod(shape) * size:
+        outputs = [_folded(_FOLDS[name], arrays[0], params["axes"])]
+    else:
+        outputs = jax.vmap(bind, [-1 if flag else None for flag in flags], -1)(*arrays)
+    return [_Value(array, True) for array in outputs]
+
+
+def _bind(equation: JaxprEqn, *arrays: Any) -> list[Array]:
+    primitive = equation.primitive
+    outputs = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
+
+
+def _example_shape(value: _Value) -> tuple[int, ...]:
+    return jnp.shape(value.array)[: -1 if value.is_batched else None]
+
+
+def _spread(value: _Value, shape: tuple[int, ...], size: int) -> Array:
+    array = value.array if value.is_batched else jnp.expand_dims(value.array, -1)
+    return jnp.broadcast_to(array, (*shape, size))
+
+
+def _folded(combine: Callable[[Array, Array], Array], array: Array, axes: Sequence[int]) -> Array:
+    for axis in sorted(axes, reverse=True):
+        parts = (lax.index_in_dim(array, i, axis, keepdims=False) for i in range(array.shape[axis]))
+        array = functools.reduce(combine, parts)
+    return array

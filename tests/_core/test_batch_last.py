@@ -1,0 +1,29 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxsample._core.batch_last import vmap_last
+from jaxsample._core.functions import trace_function
+
+TABLE = np.float32([[1, -2, 0.5], [0.3, 0.7, -1]])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, t: jax.nn.softmax((x - TABLE) * t, 1).sum(0) + (x * TABLE).min((0, 1)),
+        lambda x, t: jax.grad(lambda x: jax.nn.logsumexp(TABLE @ x))(x),
+        lambda x, t: jnp.where(x > t, jnp.clip(x, -1, 1), jax.nn.relu(x[::-1])) + x.argmax(),
+        lambda x, t: jnp.outer(x, np.arange(20)).sum(1) + jnp.linalg.solve(np.eye(3) * t, x),
+        lambda x, t: jax.lax.fori_loop(0, 2, lambda _, y: y * x, jnp.ones(3)),
+        lambda x, t: {"fixed": t * TABLE, "none": x[:0].sum(), "count": (x > 0).sum()},
+    ],
+)
+def test_it_equals_vmap(function):
+    x, t = np.random.default_rng(0).standard_normal((3, 7), "f"), np.float32(0.4)
+    traced = trace_function("f", function, x[:, 0], t)
+    ours = jax.jit(lambda x, t: vmap_last(traced, (True, False), x, t))(x, t)
+    theirs = jax.jit(jax.vmap(function, (-1, None), -1))(x, t)
+    for pair in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-5, atol=1e-5, strict=True)
