@@ -24,7 +24,7 @@ from benchmarks.mixture import MEANS, SDS, WEIGHTS
 SCHEDULE = js.diffusion.linear_schedule(1000)
 BETAS = np.linspace(1e-4, 0.02, 1000)
 LEFT = np.cumprod(1 - BETAS)
-# For each time: the scales of data and noise, then the step's weights of x, the noise and new noise.
+# For each time: the scales of data and noise, then the weights of x, the noise and new noise.
 TABLE = np.float32(
     [
         LEFT**0.5,

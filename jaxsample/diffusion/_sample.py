@@ -62,7 +62,7 @@ def sample(
         denoiser: `denoiser(x, t)`, or `denoiser(x, t, condition)`, for one example. The integer
             t indexes the schedule.
         solver: by default `DPMSolver()`.
-        num_steps: calls of the denoiser, at the times of `time_steps`; by default 40 for
+        num_steps: calls of the denoiser, at the times of `time_steps`; by default 64 for
             `DPMSolver`, 200 for `DDIM`, and every time for `DDPM`.
         times: falling times to use instead.
         prediction: whether the denoiser predicts the "noise", the "data" or "v".

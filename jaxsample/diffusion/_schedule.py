@@ -37,12 +37,13 @@ class Schedule(Struct):
         table: Any = self.log_alpha_bar
         # On the host the differences are taken in float64.
         steps: Any = (np if is_concrete(table) else jnp).diff(table, prepend=0)
-        return jnp.negative(jnp.expm1(steps))
+        return -jnp.expm1(steps)
 
     @property
     def log_snr(self) -> Array:
         """log(alpha_bar / (1 - alpha_bar))."""
-        return self.log_alpha_bar - jnp.log(-jnp.expm1(self.log_alpha_bar))
+        table = jnp.asarray(self.log_alpha_bar)
+        return table - jnp.log(-jnp.expm1(table))
 
     def scales(self, t: ArrayLike) -> tuple[Array, Array]:
         """What multiplies the data and the noise at times t; NaN for a time out of range."""

@@ -137,7 +137,7 @@ class DDIM(Solver):
 class DPMSolver(Solver):
     """DPM-Solver++(2M), of second order (Lu et al., 2022). Its first and last steps are DDIM's."""
 
-    DEFAULT_STEPS: ClassVar = 40
+    DEFAULT_STEPS: ClassVar = 64
 
     def init(self, x: ArrayLike) -> SolverState:
         x = super().init(x).x
