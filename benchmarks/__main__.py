@@ -14,6 +14,7 @@ from benchmarks import (
     estimators,
     filters,
     gradients,
+    hard_targets,
     noise,
     robots,
 )
@@ -36,6 +37,9 @@ SUITES = {
     "gradients": gradients.run,
     "estimators": estimators.run,
     "diffusion": diffusion.run,
+    "gibbs": hard_targets.gibbs,
+    "ensemble": hard_targets.ensemble,
+    "tempering": hard_targets.tempering,
 }
 
 
@@ -46,7 +50,8 @@ def main() -> None:
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(unknown)}")
     packages = filter(
-        is_installed, ("jax", "numpy", "scipy", "numpyro", "blackjax", "cuthbert", "transformers")
+        is_installed,
+        ("jax", "numpy", "scipy", "numpyro", "blackjax", "cuthbert", "emcee", "transformers"),
     )
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"Python {platform.python_version()}, {versions}")

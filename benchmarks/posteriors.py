@@ -92,6 +92,14 @@ def german_credit(features: Any, bad: Any) -> None:
     numpyro.sample("y", dist.Bernoulli(logits=jnp.dot(features, weights)), obs=bad)
 
 
+def sparse_german_credit(features: Any, bad: Any) -> None:
+    size = features.shape[1]
+    overall = numpyro.sample("global_scale", dist.Gamma(0.5, 0.5))
+    local = numpyro.sample("local_scales", dist.Gamma(0.5, 0.5).expand([size]))
+    weights = overall * local * numpyro.sample("unscaled_weights", dist.Normal().expand([size]))
+    numpyro.sample("y", dist.Bernoulli(logits=jnp.dot(features, weights)), obs=bad)
+
+
 def _lagged(data: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     y, order = data["y"], data["K"]
     return np.stack([y[order - k : -k] for k in range(1, order + 1)], axis=1), y[order:]
@@ -134,8 +142,8 @@ def load(name: str) -> Posterior:
     root = data_folder()
     if root is None:
         raise FileNotFoundError("Set JAXSAMPLE_DATA to the folder of real data.")
-    if name == "german_credit":
-        return _load_german_credit(root / name)
+    if name.endswith("german_credit"):
+        return _load_german_credit(root / "german_credit", is_sparse=name != "german_credit")
     folder, model, arguments = _POSTERIORDB[name]
     data = _read(root / "posteriordb" / folder / "data.json")
     data = {k: np.array(v, float) if isinstance(v, list) else v for k, v in data.items()}
@@ -157,13 +165,17 @@ def errors(posterior: Posterior, draws: dict[str, Any]) -> tuple[float, float]:
     return float(np.max(mean_errors)), float(np.max(sd_errors))
 
 
-def _load_german_credit(folder: Path) -> Posterior:
+def _load_german_credit(folder: Path, is_sparse: bool) -> Posterior:
     table = np.loadtxt(folder / "german.data-numeric")
     features = (table[:, :-1] - table[:, :-1].mean(0)) / table[:, :-1].std(0)
     features = np.column_stack([features, np.ones(len(table))])
-    weights = _read(folder / "reference_logistic.json")["weights"]
-    reference = {"weights": (np.array(weights["mean"]), np.array(weights["sd"]))}
-    return Posterior(german_credit, (features, table[:, -1] - 1), reference)
+    sites = _read(folder / f"reference_{'sparse_' * is_sparse}logistic.json")
+    reference = {site: (np.ravel(row["mean"]), np.ravel(row["sd"])) for site, row in sites.items()}
+    return Posterior(
+        sparse_german_credit if is_sparse else german_credit,
+        (features, table[:, -1] - 1),
+        reference,
+    )
 
 
 def _read(path: Path) -> Any:

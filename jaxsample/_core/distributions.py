@@ -7,7 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
+from jaxsample._core.functions import (
+    TracedFunction,
+    as_pytree_function,
+    require_scalar,
+    trace_function,
+)
 from jaxsample._core.struct import Struct
 
 
@@ -77,3 +82,33 @@ def as_pair(
         return log_density if support is None else jnp.where(support(x), log_density, -jnp.inf)
 
     return draw, log_prob
+
+
+def as_joint_pair(value: Any) -> Any:
+    """A pytree of independent distributions as one pair of functions. Anything else is left."""
+    structure: Any
+    parts, structure = jax.tree.flatten(value, is_leaf=is_distribution)
+    if is_distribution(value) or not parts or not all(map(is_distribution, parts)):
+        return value
+    paths = jax.tree.leaves_with_path(value, is_leaf=is_distribution)
+    pairs = [as_pair(f"The distribution at {jax.tree_util.keystr(at)}", part) for at, part in paths]
+
+    def sample(key: Array) -> Any:
+        keys = jax.random.split(key, len(pairs))
+        return jax.tree.unflatten(structure, [pair[0](keys[i]) for i, pair in enumerate(pairs)])
+
+    def log_prob(x: Any) -> Array:
+        values = structure.flatten_up_to(x)
+        return sum((f(value) for (_, f), value in zip(pairs, values, strict=True)), jnp.zeros(()))
+
+    return sample, log_prob
+
+
+def as_pytree_distribution(name: str, value: Any) -> Any:
+    """With its pairs of functions wrapped, so that what holds it can be an argument of `jit`."""
+
+    def wrap(part: Any) -> Any:
+        is_pair = isinstance(part, tuple | list)
+        return tuple(as_pytree_function(name, function) for function in part) if is_pair else part
+
+    return jax.tree.map(wrap, value, is_leaf=is_distribution)

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsample._core.struct import Struct
+from jaxsample.diagnostics._dependence import design_effect
 from jaxsample.diagnostics._ess import FEWEST_DRAWS, TAIL_PROBABILITY, effective_size
 from jaxsample.diagnostics._outliers import beyond_fences
 from jaxsample.diagnostics._quantities import Chains, map_stacked
@@ -53,13 +54,17 @@ def screening_stride(num_chains: int, num_draws: int) -> int:
 
 
 def screen(
-    history: Float[Array, "quantity chain anchor_and_draws"], superchains: np.ndarray | None
+    history: Float[Array, "quantity chain anchor_and_draws"],
+    superchains: np.ndarray | None,
+    num_groups: int | None = None,
 ) -> Screen:
     """Screen draws that each follow an anchor: a much earlier state of the same chain."""
-    return map_stacked(lambda chains: _screen_quantity(chains, superchains), history)
+    return map_stacked(lambda chains: _screen_quantity(chains, superchains, num_groups), history)
 
 
-def _screen_quantity(history: Chains, superchains: np.ndarray | None) -> Screen:
+def _screen_quantity(
+    history: Chains, superchains: np.ndarray | None, num_groups: int | None
+) -> Screen:
     num_chains, num_draws = history.shape[0], history.shape[1] - 1
     quartiles = pilot_quartiles(history[:, 1:])
     scores = binned_scores(history, quartiles)
@@ -71,6 +76,8 @@ def _screen_quantity(history: Chains, superchains: np.ndarray | None) -> Screen:
     sizes = jax.vmap(_ess)(jnp.stack([some, some < _TAIL_SCORE, some > -_TAIL_SCORE]))
     sizes *= len(halves) / len(some)
     sizes = sizes if num_draws > 1 else jnp.full_like(sizes, num_chains)
+    if num_groups not in (None, num_chains):
+        sizes /= design_effect(scores[:, 1:], num_groups or num_chains)
     mean_square = jnp.mean(halves**2)
 
     def compare(anchor: Array, means: Array) -> tuple[Array, Effect | None, Effect, Effect]:

@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from jaxsample._core.arguments import as_count, require
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.table import format_table
+from jaxsample.diagnostics._dependence import design_effect
 from jaxsample.diagnostics._ess import FEWEST_DRAWS, effective_size, mean_error, tail_ess
 from jaxsample.diagnostics._quantities import (
     Chains,
@@ -86,24 +88,32 @@ class Summary(Struct):
         return format_table(columns)
 
 
-def summary(draws: PyTree, superchains: ArrayLike | None = None) -> Summary:
+def summary(
+    draws: PyTree, superchains: ArrayLike | None = None, num_groups: int | None = None
+) -> Summary:
     """Mean, sd, 95% interval, MCSE, ESS and R-hat; with `superchains`, nested R-hat too.
 
-    With fewer than four draws per chain, the diagnostics are NaN.
+    With fewer than four draws per chain, the diagnostics are NaN. With `num_groups`, chains with
+    the same index modulo that may depend on each other, and MCSE and ESS allow for it.
     """
     draws = as_draws(draws, minimum=1)
+    num_chains = len(jax.tree.leaves(draws)[0])
+    num_groups = num_chains if num_groups is None else as_count("num_groups", num_groups)
+    require(num_chains % num_groups == 0, f"num_groups must divide the {num_chains} chains.")
     membership = None if superchains is None else split_membership(superchains, draws)
     num_draws = jax.tree.leaves(draws)[0].shape[1]
-    return Summary(tuple(names_of(leaves_of(draws))), num_draws, **_columns(draws, membership))
+    return Summary(
+        tuple(names_of(leaves_of(draws))), num_draws, **_columns(draws, membership, num_groups)
+    )
 
 
-@tuned_jit(runs_briefly=True)
-def _columns(draws: PyTree, membership: Membership | None) -> dict[str, Array]:
-    return map_stacked(lambda chains: _row(chains, membership), stack(draws))
+@tuned_jit(runs_briefly=True, static_argnums=2)
+def _columns(draws: PyTree, membership: Membership | None, num_groups: int) -> dict[str, Array]:
+    return map_stacked(lambda chains: _row(chains, membership, num_groups), stack(draws))
 
 
 def _row(
-    chains: Chains, membership: Float[Array, "superchain half_chain"] | None
+    chains: Chains, membership: Float[Array, "superchain half_chain"] | None, num_groups: int
 ) -> dict[str, Array]:
     deviations, mean, unit = standardise(chains)
     ordered = sort(chains)
@@ -122,6 +132,10 @@ def _row(
     bulk, folded = normal_scores(halves, ordered), folded_scores(halves, ordered)
     row["ess_bulk"] = effective_size(bulk)
     row["rhat"] = jnp.maximum(scale_reduction(bulk), scale_reduction(folded))
+    if num_groups < len(chains):
+        effect = design_effect(deviations, num_groups)
+        row |= {name: row[name] / effect for name in ("ess_bulk", "ess_tail")}
+        row["mcse"] *= jnp.sqrt(effect)
     if membership is not None:
         row["nested_rhat"] = jnp.maximum(
             nested_scale_reduction(bulk, membership), nested_scale_reduction(folded, membership)

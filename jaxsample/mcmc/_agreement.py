@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 from jaxsample._core.problems import Problem, doubtful
 from jaxsample.diagnostics._quantities import Label, Leaves, named_leaves
 from jaxsample.diagnostics._screen import Effect, Screen
-from jaxsample.mcmc._starts import superchains_of
+from jaxsample.mcmc._stragglers import superchains_of
 
 MIN_ESS = 400
 # For a healthy run, shared between the four tests of agreement, and within each between the
@@ -20,9 +20,10 @@ _HARMLESS_MEMORY = 0.1
 _HARMLESS_DRIFT = 0.05
 _MOST_RHAT = 1.1
 
+FOR_MODES = "For separate modes, use kernel=js.mcmc.ParallelTempering(reference) or js.smc.temper."
 _MIX = (
     "Run longer (num_warmup, num_draws) or reparameterise. If the target has separate modes, "
-    "the chains do not cross between them, and the modes' weights are wrong."
+    "the chains do not cross between them, and the modes' weights are wrong. " + FOR_MODES
 )
 
 

@@ -53,5 +53,5 @@ def require_real(kernel: str, position: PyTree) -> None:
             raise TypeError(
                 f"{kernel} moves real values, but init{jax.tree_util.keystr(path)} is "
                 f"{leaf.dtype}. Write 0.0 for 0, or sample integers with "
-                "kernel=js.mcmc.MetropolisHastings(propose)."
+                "js.mcmc.Enumeration or js.mcmc.MetropolisHastings, alone or in js.mcmc.Gibbs."
             )

@@ -12,6 +12,7 @@ from jaxsample._core.arguments import as_count, is_concrete
 from jaxsample._core.functions import NOT_DIFFERENTIABLE, TracedFunction
 from jaxsample._core.problems import Problem, invalid
 from jaxsample._core.struct import Struct, static
+from jaxsample.mcmc._conditional import over_chains
 from jaxsample.mcmc._flat import FlatState, Layout, Matrix, flatten, require_real
 from jaxsample.mcmc._hmc_tuning import HMCTuning
 from jaxsample.mcmc._kernel import Kernel, LogDensity, accept_or_reject, nan_as_impossible
@@ -60,7 +61,7 @@ class HMC(Kernel):
         require_real("HMC", position)
         return self
 
-    def default_warmup(self, dimension: int, num_chains: int) -> int:
+    def default_warmup(self, position: PyTree, num_chains: int) -> int:
         # Fewer chains learn less from each step, and pay less for it.
         return 160 * min(max(32 // num_chains, 1), 4)
 
@@ -127,6 +128,9 @@ class HMC(Kernel):
     ) -> HMCTuning:
         return tuning.adapt(state, _force(state.gradient), info, progress, self.target_acceptance)
 
+    def refresh(self, tuning: HMCTuning) -> HMCTuning:
+        return tuning.replace(next_refit=jnp.zeros_like(tuning.next_refit))
+
     def check(self, state: HMCState) -> tuple[Problem, ...]:
         usable = jnp.isfinite(state.log_density)
         # One point proves nothing: it may be a kink, which a trajectory coasts off.
@@ -148,13 +152,12 @@ def _value_and_gradient(
     target: LogDensity, positions: PyTree
 ) -> tuple[Float[Array, " chain"], Matrix]:
     # A traced target can be an argument of jit, which then differentiates it once for all uses.
-    compute = _shared_gradient if isinstance(target, TracedFunction) else _gradient
+    compute = _shared_gradient if isinstance(target, Struct) else _gradient
     return compute(target, positions)
 
 
 def _gradient(target: LogDensity, positions: PyTree) -> tuple[Float[Array, " chain"], Matrix]:
-    batched = jax.vmap(jax.value_and_grad(target), in_axes=-1, out_axes=-1)
-    log_density, gradient = batched(positions)
+    log_density, gradient = over_chains(target, positions, jax.value_and_grad)
     return nan_as_impossible(log_density), flatten(gradient)
 
 

@@ -2,7 +2,7 @@
 position, a state or an info ends in the chain axis."""
 
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,12 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxsample._core.arguments import as_key
 from jaxsample._core.functions import TracedFunction, one_of, require_scalar, trace_function
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.platform import default_num_chains, tuned_jit
 from jaxsample._core.problems import Problem
 from jaxsample._core.struct import Struct
+from jaxsample.mcmc._conditional import over_chains
+from jaxsample.mcmc._stragglers import restart_stragglers
+from jaxsample.targets import Target
 
 LogDensity = Callable[[PyTree], Array]
 AnyState = TypeVar("AnyState")
@@ -32,17 +35,50 @@ class Info(Struct):
     diverged: Bool[Array, " chain"] | None
 
 
+class Report(NamedTuple):
+    """A kernel's own results, and its reasons for doubt."""
+
+    outputs: dict[str, Array]
+    checks: tuple[Problem, ...]
+
+
 class Kernel(Struct):
     """Base class of kernels. A subclass lists its settings as fields and writes `noise` and `move`.
 
     `target` is always a log density of one unconstrained position.
     """
 
+    @property
+    def needs_target(self) -> bool:
+        """Whether it reads the target at all."""
+        return True
+
+    @property
+    def follows_target(self) -> bool:
+        """Whether it keeps any target that it is given invariant, as tempering needs."""
+        return True
+
+    @property
+    def is_memoryless(self) -> bool:
+        """Whether `init` can rebuild its state from the positions, as nesting needs."""
+        return True
+
+    def with_constraints(self, target: Target) -> Self:
+        """Before `prepare`: move settings that are in the user's values to unconstrained space."""
+        return self
+
     def prepare(self, target: TracedFunction, position: PyTree) -> Self:
         """Refuse a target that does not suit, and trace the user's functions for one position."""
         return self
 
-    def default_warmup(self, dimension: int, num_chains: int) -> int:
+    def default_chains(self, position: PyTree) -> int:
+        return default_num_chains()
+
+    def num_groups(self, position: PyTree, num_chains: int) -> int:
+        """Chain i may depend on others of the same i % num_groups. Refuse a count that is unfit."""
+        return num_chains
+
+    def default_warmup(self, position: PyTree, num_chains: int) -> int:
         """How many warm-up steps to take when the user does not say."""
         return 1000
 
@@ -66,6 +102,21 @@ class Kernel(Struct):
         """Learn from all chains after a warm-up step; `progress` rises to 1 at the last."""
         return tuning
 
+    def refresh(self, tuning: Any) -> Any:
+        """The tuning for a target that has just changed, so that `adapt` soon refits it."""
+        return tuning
+
+    def restart(self, state: Any, earlier: Array) -> Any:
+        """Early in warm-up, move chains that are stuck since their `earlier` log densities."""
+        return restart_stragglers(state, earlier)
+
+    def tally(self, state: Any, info: Any) -> PyTree:
+        """Numbers to add up over the steps after warm-up, for `report`."""
+        return None
+
+    def report(self, tuning: Any, totals: PyTree) -> Report:
+        return Report({}, ())
+
     def check(self, state: Any) -> tuple[Problem, ...]:
         """Problems with the first state, and with settings that were traced."""
         return ()
@@ -80,7 +131,23 @@ class Kernel(Struct):
 
 def log_densities(target: LogDensity, positions: PyTree) -> Float[Array, " chain"]:
     """The log density of each chain, with NaN counted as -inf."""
-    return nan_as_impossible(jax.vmap(target, in_axes=-1)(positions))
+    return nan_as_impossible(over_chains(target, positions))
+
+
+def dimension_of(position: PyTree) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(position))
+
+
+def require_nestable(name: str, kernel: Any, is_tempered: bool) -> None:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"{name} must be a kernel object, such as js.mcmc.HMC(); got {kernel!r}.")
+    if not kernel.is_memoryless:
+        raise ValueError(f"{name} cannot be {type(kernel).__name__}, which has to be outermost.")
+    if is_tempered and not kernel.follows_target:
+        raise ValueError(
+            f"{name} has exact draws, which know nothing of the temperature. Give those blocks a "
+            "kernel, such as js.mcmc.Enumeration or js.mcmc.HMC."
+        )
 
 
 def nan_as_impossible(log_density: Array) -> Array:

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxsample._core.arguments import as_count
@@ -47,8 +46,7 @@ def plan_lengths(
     """Fill in the lengths that were not given, and refuse a run that cannot be held."""
     may_grow = is_bare() and num_draws is None
     factor = 1 if may_grow else _FIXED_FACTOR
-    dimension = sum(leaf.size for leaf in jax.tree.leaves(target.centre))
-    usual_warmup = kernel.default_warmup(dimension, num_chains)
+    usual_warmup = kernel.default_warmup(target.centre, num_chains)
     retries = _MOST_WARMUP_RETRIES if may_grow and num_warmup is None else 0
     room = _draws_that_fit(target, num_chains)
     if num_warmup is None:

@@ -10,13 +10,14 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxsample import random
+from jaxsample._core.distributions import example_key
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.loop import read_row, write_row
 from jaxsample._core.platform import noise_block_size, tuned_jit
 from jaxsample._core.problems import Problem, invalid
 from jaxsample._core.struct import Struct
 from jaxsample.mcmc._kernel import Kernel
-from jaxsample.mcmc._starts import NUM_TRIES, restart_stragglers, scatter
+from jaxsample.mcmc._starts import NUM_TRIES, scatter
 
 Carry = TypeVar("Carry")
 
@@ -33,6 +34,7 @@ class Chains(Struct):
         anchor: the positions at the last review, half-way through warm-up, which the draws
             should have forgotten.
         acceptance, divergences: each chain's totals over all steps since warm-up.
+        tallies: the totals of the kernel's own `tally`.
     """
 
     state: Any
@@ -41,6 +43,7 @@ class Chains(Struct):
     anchor_log_density: Float[Array, " chain"]
     acceptance: Float[Array, " chain"]
     divergences: Int[Array, " chain"]
+    tallies: PyTree
 
 
 @tuned_jit(runs_briefly=True, static_argnames="num_chains")
@@ -67,9 +70,19 @@ def start(
     lacking = jnp.sum(state.log_density == -jnp.inf)
     zeros = jnp.zeros_like(state.log_density)
     tuning = kernel.init_tuning(state)
-    chains = Chains(state, tuning, state.position, state.log_density, zeros, zeros.astype(np.int32))
+    totals = (zeros, zeros.astype(np.int32), _zero_tallies(kernel, target, state, tuning))
+    chains = Chains(state, tuning, state.position, state.log_density, *totals)
     checks = (invalid(lacking > 0, message, count=lacking), *kernel.check(state))
     return chains, (warmup_key, draw_key), checks
+
+
+def _zero_tallies(kernel: Kernel, target: TracedFunction, state: Any, tuning: Any) -> PyTree:
+    def one_tally(key: Array) -> PyTree:
+        return kernel.tally(*kernel.move(kernel.noise(key, state), target, state, tuning))
+
+    if type(kernel).tally is Kernel.tally:
+        return None
+    return jax.tree.map(jnp.zeros_like, jax.eval_shape(one_tally, example_key()))
 
 
 def _num_chains(key: Array, kernel: Kernel, target: TracedFunction, chains: Chains, *_: Any) -> int:
@@ -94,7 +107,7 @@ def warm_up(
         tuning = kernel.adapt(chains.tuning, state, info, progress)
 
         def review() -> tuple[Any, PyTree, Array]:
-            restarted = restart_stragglers(state, chains.anchor_log_density)
+            restarted = kernel.restart(state, chains.anchor_log_density)
             return restarted, restarted.position, restarted.log_density
 
         state, anchor, log_density = lax.cond(
@@ -117,7 +130,7 @@ def empty_store(kernel: Kernel, target: TracedFunction, chains: Chains, num_draw
         noise = kernel.noise(key, chains.state)
         return _record(*kernel.move(noise, target, chains.state, chains.tuning))
 
-    shapes = jax.eval_shape(one_record, jax.eval_shape(jax.random.key, 0))
+    shapes = jax.eval_shape(one_record, example_key())
     return jax.tree.map(lambda leaf: jnp.zeros((num_draws, *leaf.shape), leaf.dtype), shapes)
 
 
@@ -136,7 +149,7 @@ def draw(
     """Steps `start` to `stop` of a segment that begins `offset` steps after warm-up."""
 
     def take_step(step: Array, noise: PyTree, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        state, store, acceptance, divergences = carry
+        state, store, acceptance, divergences, tallies = carry
         state, info = kernel.move(noise, target, state, chains.tuning)
         slot = lax.div(step - offset, thin)
 
@@ -148,13 +161,17 @@ def draw(
         store = lax.fori_loop(slot, lax.div(step - offset + 1, thin), keep, store)
         if info.diverged is not None:
             divergences += info.diverged
-        return state, store, acceptance + info.acceptance.astype(acceptance.dtype), divergences
+        acceptance += info.acceptance.astype(acceptance.dtype)
+        tallies = jax.tree.map(jnp.add, tallies, kernel.tally(state, info))
+        return state, store, acceptance, divergences, tallies
 
-    carry = (chains.state, store, chains.acceptance, chains.divergences)
-    state, store, acceptance, divergences = _run_steps(
+    carry = (chains.state, store, chains.acceptance, chains.divergences, chains.tallies)
+    state, store, acceptance, divergences, tallies = _run_steps(
         key, kernel, chains.state, take_step, carry, offset + start, offset + stop
     )
-    return chains.replace(state=state, acceptance=acceptance, divergences=divergences), store
+    return chains.replace(
+        state=state, acceptance=acceptance, divergences=divergences, tallies=tallies
+    ), store
 
 
 @tuned_jit()

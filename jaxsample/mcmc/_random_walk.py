@@ -15,7 +15,14 @@ from jaxsample._core.problems import Problem, invalid
 from jaxsample._core.struct import Struct
 from jaxsample.mcmc._flat import FlatState, Layout, flatten, require_real
 from jaxsample.mcmc._history import History
-from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, accept_or_reject, log_densities
+from jaxsample.mcmc._kernel import (
+    Info,
+    Kernel,
+    LogDensity,
+    accept_or_reject,
+    dimension_of,
+    log_densities,
+)
 from jaxsample.mcmc._metric import Metric, choose_kind, identity_metric, refitted
 from jaxsample.mcmc._step_size import SEARCH_SHARE, adapt_step_size, learning_rate
 
@@ -53,8 +60,8 @@ class RandomWalk(Kernel):
         require_real("RandomWalk", position)
         return self
 
-    def default_warmup(self, dimension: int, num_chains: int) -> int:
-        return 600 + 200 * dimension
+    def default_warmup(self, position: PyTree, num_chains: int) -> int:
+        return 600 + 200 * dimension_of(position)
 
     def init(self, target: LogDensity, positions: PyTree) -> FlatState:
         return FlatState(flatten(positions), log_densities(target, positions), Layout.of(positions))
@@ -112,6 +119,11 @@ class RandomWalk(Kernel):
         )
         next_refit = jnp.where(due, steps + history.stride + steps // 32, tuning.next_refit)
         return RandomWalkTuning(step_size, metric, history, next_refit)
+
+    def refresh(self, tuning: Any) -> Any:
+        if self.scale is not None:
+            return tuning
+        return tuning.replace(next_refit=jnp.zeros_like(tuning.next_refit))
 
     def check(self, state: FlatState) -> tuple[Problem, ...]:
         if self.scale is None:

@@ -14,7 +14,7 @@ from jaxsample._core.struct import static
 from jaxsample.diagnostics import Summary, summary
 from jaxsample.diagnostics._quantities import leaves_of, names_of, stack
 from jaxsample.mcmc._arviz import to_arviz
-from jaxsample.mcmc._starts import superchains_of
+from jaxsample.mcmc._stragglers import superchains_of
 from jaxsample.targets._numpyro import Model
 
 _MOST_PRINTED = 12
@@ -29,6 +29,8 @@ class Result(Checked):
             each kept draw.
         acceptance_rate, num_divergences: over all steps after warm-up, kept or not.
         tuning: what the kernel learned in warm-up.
+        outputs: the kernel's own results, which are attributes too.
+        num_groups: chain i is independent of all but those with the same i % num_groups.
         num_chains, num_warmup, num_draws, thin: the sizes that were used. Given to `sample` with
             the same key, they reproduce the draws.
         stop_reason: why a run that chose its own length ended; else None.
@@ -39,13 +41,20 @@ class Result(Checked):
     acceptance_rate: Array
     num_divergences: Array
     tuning: Any
+    outputs: dict[str, Array]
     source: Any
     num_chains: int = static()
     num_warmup: int = static()
     num_draws: int = static()
     thin: int = static()
+    num_groups: int = static()
     scattered: bool = static()
     stop_reason: str | None = static()
+
+    def __getattr__(self, name: str) -> Array:
+        if name not in vars(self).get("outputs", ()):
+            raise AttributeError(f"The result has no {name!r}.")
+        return self.outputs[name]
 
     @property
     def superchains(self) -> np.ndarray | None:
@@ -55,7 +64,7 @@ class Result(Checked):
     def summary(self) -> Summary:
         """Mean, sd, 95% interval, MCSE, ESS and R-hat of every quantity, from all the draws."""
         self.require_single_run("summary")
-        return summary(self.draws, self.superchains)
+        return summary(self.draws, self.superchains, self.num_groups)
 
     def samples(self, n: int | None = None, *, deterministic: bool = False) -> PyTree:
         """`n` draws (default: all) on one leading axis, spread evenly over chains and time.
@@ -100,10 +109,16 @@ class Result(Checked):
         lines = [
             f"{'ok' if self.ok else 'NOT OK'}: {sizes}; acceptance {self.acceptance_rate:.2f}, "
             f"{self.num_divergences} divergences",
-            repr(summary(first, self.superchains).replace(names=tuple(names[:_MOST_PRINTED]))),
+            repr(
+                summary(first, self.superchains, self.num_groups).replace(
+                    names=tuple(names[:_MOST_PRINTED])
+                )
+            ),
         ]
         if len(names) > _MOST_PRINTED:
             lines.append(f"... and {len(names) - _MOST_PRINTED} more in .summary()")
+        if numbers := [f"{k} {v:.6g}" for k, v in self.outputs.items() if not np.ndim(v)]:
+            lines.append(", ".join(numbers))
         return "\n".join([*lines, *self.problems, *filter(None, [self.stop_reason])])
 
     def require_single_run(self, method: str) -> None:

@@ -33,7 +33,9 @@ class Run:
         loop: ChunkedLoop,
     ) -> None:
         self._kernel, self._target, self._judged, self._loop = kernel, target, judged, loop
-        self._num_chains, self._thin, self._scattered = num_chains, thin, starts is None
+        self._num_chains, self._thin = num_chains, thin
+        self._num_groups = kernel.num_groups(target.centre, num_chains)
+        self._scattered = starts is None and self._num_groups == num_chains
         self._first, (self._warmup_key, self._draw_key), self._start_checks = programs.start(
             key, kernel, target.log_density, target.centre, starts, num_chains=num_chains
         )
@@ -74,11 +76,13 @@ class Run:
             acceptance_rate=self._verdict.acceptance_rate,
             num_divergences=self._verdict.num_divergences,
             tuning=self._chains.tuning,
+            outputs=self._verdict.outputs,
             source=self._target.source,
             num_chains=self._num_chains,
             num_warmup=self.num_warmup,
             num_draws=self.num_draws,
             thin=self._thin,
+            num_groups=self._num_groups,
             scattered=self._scattered,
             stop_reason=stop_reason,
         )
@@ -96,9 +100,11 @@ class Run:
         self._verdict = judge_run(
             screened_history(self._draws, anchor, self._judged, derived=derived),
             self._first.anchor,
+            self._kernel,
             self._chains,
             self.num_draws * self._thin,
             self._scattered,
+            self._num_groups,
         )
         return self._verdict
 

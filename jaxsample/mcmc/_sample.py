@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count, as_key
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.loop import ChunkedLoop
-from jaxsample._core.platform import default_num_chains
 from jaxsample._core.problems import announce
 from jaxsample.diagnostics._quantities import named_leaves
 from jaxsample.mcmc._hmc import HMC
@@ -42,10 +42,11 @@ def sample(
 
     Args:
         target: a log density of one position, a `from_numpyro` target, or a distribution.
+            It may be None for a `Gibbs` of exact draws, whose chains then all start at `init`.
         init: one position, a pytree. Chains start within 2 of it in unconstrained space; integer
             leaves start at it. A function needs it. For a model it may give some of the sites.
         kernel: `HMC()` unless given.
-        num_chains: 64 on a CPU and 1,024 on an accelerator, unless given.
+        num_chains: 64 on a CPU and 1,024 on an accelerator, unless given. `Stretch` takes more.
         num_warmup: steps for tuning, which are not kept. The default depends on the kernel.
         num_draws: per chain, after thinning. Unless it is given, the run is doubled, at most six
             times, until the bulk ESS is 10,000. Under `jit` or `vmap` it is fixed, at
@@ -68,8 +69,17 @@ def sample(
     kernel = HMC() if kernel is None else kernel
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel must be a kernel object, such as js.mcmc.HMC(); got {kernel!r}.")
-    target, starts, num_chains = _resolve_starts(target, init, constraints, starts, num_chains)
-    kernel = kernel.prepare(target.log_density, target.centre)
+    has_density = target is not None
+    if not has_density and kernel.needs_target:
+        raise TypeError("target may be None only for a Gibbs whose updates are all exact draws.")
+    target, starts = _resolve_starts(target if has_density else _flat, init, constraints, starts)
+    kernel = kernel.with_constraints(target).prepare(target.log_density, target.centre)
+    num_chains = _count_chains(num_chains, starts, kernel, target)
+    if starts is None and not has_density:
+        # Nothing says where the support ends, so the chains cannot be scattered.
+        starts = jax.tree.map(
+            lambda leaf: jnp.repeat(leaf[..., None], num_chains, -1), target.centre
+        )
     judged = _judged_quantities(judge, target)
 
     lengths = plan_lengths(kernel, target, num_chains, num_warmup, num_draws, thin)
@@ -82,21 +92,31 @@ def sample(
     return result
 
 
+def _flat(position: PyTree) -> Array:
+    return jnp.zeros(())
+
+
 def _resolve_starts(
-    target: Any, init: PyTree, constraints: PyTree, starts: PyTree, num_chains: int | None
-) -> tuple[Target, PyTree, int]:
+    target: Any, init: PyTree, constraints: PyTree, starts: PyTree
+) -> tuple[Target, PyTree]:
     if starts is None:
-        num_chains = default_num_chains() if num_chains is None else num_chains
-        return as_target(target, init, constraints), None, as_count("num_chains", num_chains)
+        return as_target(target, init, constraints), None
     if init is not None:
         raise ValueError("Give init or starts, not both.")
     starts = as_starts(starts)
-    num_rows = len(jax.tree.leaves(starts)[0])
-    if num_chains not in (None, num_rows):
-        raise ValueError(f"num_chains is {num_chains}, but starts has {num_rows} rows.")
     example = None if isinstance(target, Target) else jax.tree.map(lambda leaf: leaf[0], starts)
     target = as_target(target, example, constraints)
-    return target, unconstrain_starts(target, starts), num_rows
+    return target, unconstrain_starts(target, starts)
+
+
+def _count_chains(num_chains: int | None, starts: PyTree, kernel: Kernel, target: Target) -> int:
+    if starts is None:
+        default = kernel.default_chains(target.centre)
+        return as_count("num_chains", default if num_chains is None else num_chains)
+    num_rows = jax.tree.leaves(starts)[0].shape[-1]
+    if num_chains not in (None, num_rows):
+        raise ValueError(f"num_chains is {num_chains}, but starts has {num_rows} rows.")
+    return num_rows
 
 
 def _judged_quantities(judge: Judge, target: Target) -> TracedFunction | None:

@@ -1,7 +1,5 @@
 """Whether the draws can be trusted, and if not, why."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,10 +12,11 @@ from jaxsample._core.rounding import coarse_density
 from jaxsample._core.struct import Struct
 from jaxsample.diagnostics._quantities import Label, leaves_of, stack
 from jaxsample.diagnostics._screen import screen, screening_stride
-from jaxsample.mcmc._agreement import MIN_ESS, disagreement, unmoved_integers
+from jaxsample.mcmc._agreement import FOR_MODES, MIN_ESS, disagreement, unmoved_integers
+from jaxsample.mcmc._kernel import Kernel, Report
 from jaxsample.mcmc._programs import Chains
 from jaxsample.mcmc._rounding import coarse_positions
-from jaxsample.mcmc._starts import superchains_of
+from jaxsample.mcmc._stragglers import superchains_of
 
 _MOST_DIVERGENT_SHARE = 0.004
 # Per chain, on average. Chains that all sit at one point would otherwise pass for a constant.
@@ -34,6 +33,7 @@ class Verdict(Struct):
     rhat: Array
     acceptance_rate: Array
     num_divergences: Array
+    outputs: dict[str, Array]
 
     @property
     def checks(self) -> tuple[Problem, ...]:
@@ -41,11 +41,31 @@ class Verdict(Struct):
 
 
 def judge_run(
-    history: PyTree, starts: PyTree, chains: Chains, num_steps: int, scattered: bool
+    history: PyTree,
+    starts: PyTree,
+    kernel: Kernel,
+    chains: Chains,
+    num_steps: int,
+    scattered: bool,
+    num_groups: int,
 ) -> Verdict:
     """Judge a run by its `screened_history`."""
-    totals = (chains.state, chains.acceptance, chains.divergences)
-    return _judge(history, starts, *totals, num_steps, scattered=scattered)
+    report = Report({}, ()) if chains.tallies is None else _report(kernel, chains)
+    totals = (
+        chains.state.position,
+        chains.state.log_density,
+        chains.acceptance,
+        chains.divergences,
+    )
+    verdict = _judge(
+        history, starts, *totals, num_steps, scattered=scattered, num_groups=num_groups
+    )
+    return verdict.replace(mixing=(*report.checks, *verdict.mixing), outputs=report.outputs)
+
+
+@tuned_jit(runs_briefly=True)
+def _report(kernel: Kernel, chains: Chains) -> Report:
+    return kernel.report(chains.tuning, chains.tallies)
 
 
 @tuned_jit(static_argnames="derived")
@@ -70,19 +90,21 @@ def screened_history(
     return jax.tree.map(thinned, anchor, *segments)
 
 
-@tuned_jit(runs_briefly=True, static_argnames="scattered")
+@tuned_jit(runs_briefly=True, static_argnames=("scattered", "num_groups"))
 def _judge(
     history: PyTree,
     starts: PyTree,
-    state: Any,
+    positions: PyTree,
+    log_density: Array,
     acceptance: Array,
     divergences: Array,
     num_steps: int,
     scattered: bool,
+    num_groups: int,
 ) -> Verdict:
     num_chains = acceptance.size
     superchains = superchains_of(num_chains) if scattered else None
-    found, leaves = screen(stack(history), superchains), leaves_of(history)
+    found, leaves = screen(stack(history), superchains, num_groups), leaves_of(history)
     acceptance_rate = acceptance.mean() / num_steps
     num_divergences = divergences.sum()
     ess = jnp.minimum(found.ess_bulk, found.ess_tail)
@@ -93,7 +115,7 @@ def _judge(
                 found.num_outlying.max() > 0,
                 "{count} of the chains are stuck far from the others in {name}. They may have "
                 "found a second mode, or started badly: look at their draws, and give a better "
-                "init or a longer warm-up.",
+                f"init or a longer warm-up. {FOR_MODES}",
                 count=found.num_outlying.max(),
                 name=Label(found.num_outlying.argmax(), leaves),
             ),
@@ -120,13 +142,14 @@ def _judge(
                 "meant; else the target may be improper.",
                 name=Label(found.finite.argmin(), leaves),
             ),
-            coarse_density(state.log_density),
-            coarse_positions(state.position),
+            coarse_density(log_density),
+            coarse_positions(positions),
         ),
         ess_bulk=found.ess_bulk.min(),
         rhat=found.rhat.max(),
         acceptance_rate=acceptance_rate,
         num_divergences=num_divergences,
+        outputs={},
     )
 
 

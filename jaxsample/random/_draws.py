@@ -19,7 +19,7 @@ from jaxsample._core.distributions import Distribution, as_distribution, example
 from jaxsample._core.functions import TracedFunction, as_pytree_function, trace_function
 from jaxsample._core.platform import stored
 from jaxsample.random._bits import fused_bits
-from jaxsample.random._threefry import IMPLEMENTATION, encrypt, words
+from jaxsample.random._threefry import FUSED_TAG, IMPLEMENTATION, encrypt, words
 
 
 def as_fast_distribution(name: str, value: Any) -> Distribution:
@@ -45,14 +45,16 @@ def draw_batch(
     sample: Callable[..., PyTree], key: Array, size: int, *batches: PyTree, axis: int = 0
 ) -> PyTree:
     """`size` independent draws along `axis`, each `sample(key, *its part of each batch)`."""
-    high, low = encrypt(key, jnp.zeros((), np.uint32))
+    return stored(
+        jax.vmap(sample, (0, *[axis] * len(batches)), axis)(neighbouring_keys(key, size), *batches)
+    )
 
-    def draw(index: Array, *parts: PyTree) -> PyTree:
-        # A cipher's neighbouring keys are as unrelated as any, and cost nothing to make.
-        own = jax.random.wrap_key_data(jnp.stack([high, low + index]), impl=IMPLEMENTATION)
-        return sample(own, *parts)
 
-    return stored(jax.vmap(draw, axis, axis)(lax.iota(np.uint32, size), *batches))
+def neighbouring_keys(key: Array, size: int) -> Array:
+    """A cipher's neighbouring keys are as unrelated as any, and cost nothing to make."""
+    high, low = stored(encrypt(key, jnp.zeros((), np.uint32)))
+    data = jnp.stack(jnp.broadcast_arrays(high, low + lax.iota(np.uint32, size)), -1)
+    return jax.random.wrap_key_data(data, impl=IMPLEMENTATION)
 
 
 @functools.cache
@@ -72,5 +74,5 @@ def _fused() -> Any:
         random_bits=random_bits,
         fold_in=lambda data, index: jnp.stack(stored(encrypt(as_key(data), jnp.uint32(index)))),
         name="jaxsample_threefry",
-        tag="fused",
+        tag=FUSED_TAG,
     )

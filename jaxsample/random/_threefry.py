@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, UInt32
 
-IMPLEMENTATION = "threefry2x32"
+IMPLEMENTATION, FUSED_TAG = "threefry2x32", "fused"
+_SAME_BITS = ("<fry>", f"<{FUSED_TAG}>")
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 _MOST_DRAWS = 2**32
@@ -34,7 +35,7 @@ def encrypt(
 ) -> tuple[UInt32[Array, "*shape"], UInt32[Array, "*shape"]]:
     """The two words that `key` gives to each counter."""
     data = jax.random.key_data(key)
-    if jax.random.key_impl(key) != IMPLEMENTATION:
+    if not str(key.dtype).endswith(_SAME_BITS):
         # Hashed, not asked for bits: under vmap, `rbg` draws all rows' bits from the first key.
         data = jnp.stack(_rounds(*jnp.resize(data, (4,))))
     return _rounds(data[0], data[1], jnp.zeros_like(counter), counter)

@@ -1,10 +1,11 @@
-"""Sequential Monte Carlo: particle filters and smoothers for state-space models."""
+"""Sequential Monte Carlo: particle filters, smoothers, and tempering from prior to posterior."""
 
 from jaxsample.smc._filter import FilterInfo, FilterState, ParticleFilter
 from jaxsample.smc._model import StateSpaceModel
 from jaxsample.smc._result import FilterResult, History
 from jaxsample.smc._run import particle_filter
 from jaxsample.smc._smooth import Smoothing, smooth
+from jaxsample.smc._temper import Tempering, temper
 
 __all__ = [
     "FilterInfo",
@@ -14,6 +15,8 @@ __all__ = [
     "ParticleFilter",
     "Smoothing",
     "StateSpaceModel",
+    "Tempering",
     "particle_filter",
     "smooth",
+    "temper",
 ]

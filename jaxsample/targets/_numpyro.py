@@ -5,7 +5,7 @@ The model is only ever traced, never run eagerly, which would compile each opera
 
 import importlib.util
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ Site = dict[str, Any]
 class Model(Source):
     """A model with its arguments. The arrays among them are leaves; the rest is held as it is."""
 
+    BOUNDS_MAY_MOVE: ClassVar = True
     pointwise: TracedFunction | None
     arrays: list[Any]
     others: tuple[Hashable, ...] = static()
@@ -58,6 +59,46 @@ class Model(Source):
                 free = biject_to(support).inv(site["value"])
                 position[key] = jnp.where(jnp.all(support(site["value"])), free, jnp.nan)
         return position
+
+    def latent(self, values: PyTree) -> PyTree:
+        return {name: values[name] for name in self.sites.latent}
+
+    def log_jacobian(self, position: PyTree) -> Array | float:
+        from numpyro.distributions.transforms import biject_to
+
+        terms = []
+
+        def choose(site: Site) -> Array | None:
+            if site["type"] != "sample" or site["name"] not in position:
+                return None
+            transform, free = biject_to(site["fn"].support), position[site["name"]]
+            value = transform(free)
+            terms.append(jnp.sum(transform.log_abs_det_jacobian(free, value)))
+            return value
+
+        _run(self.call, choose)
+        return sum(terms)
+
+    def prior(self, name: str) -> Any:
+        from numpyro import handlers
+
+        model, args, kwargs = self.call
+        advice = "Give ParallelTempering a reference, or temper a prior and a log_likelihood."
+        if self.sites.discrete:
+            raise ValueError(f"The prior is not known, as discrete sites are summed out. {advice}")
+
+        def sample(key: Array) -> PyTree:
+            try:
+                trace = handlers.trace(handlers.seed(model, key)).get_trace(*args, **kwargs)
+            except NotImplementedError:
+                raise ValueError(f"The model's prior is improper. {advice}") from None
+            return {name: trace[name]["value"] for name in self.sites.latent}
+
+        def log_prob(values: PyTree) -> Array:
+            trace = _run(self.call, _choosing(values))
+            return sum((_log_prob(trace[name]).sum() for name in self.sites.latent), jnp.zeros(()))
+
+        return sample, log_prob
 
     def blame(self, target: Target) -> str:
         def finite_sites(position: dict[str, Array]) -> dict[str, Array]:

@@ -1,6 +1,6 @@
 """A density on unconstrained space, with the maps to and from the user's own variables."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxtyping import Array, PyTree
 
@@ -10,6 +10,23 @@ from jaxsample._core.struct import Struct
 
 class Source(Struct):
     """What a target was made from. It knows the user's own variables."""
+
+    # Whether one variable's bounds can depend on another.
+    BOUNDS_MAY_MOVE: ClassVar = False
+
+    def latent(self, values: PyTree) -> PyTree:
+        """Without the values that are derived from others."""
+        return values
+
+    def log_jacobian(self, position: PyTree) -> Array | float:
+        raise NotImplementedError
+
+    def prior(self, name: str) -> Any:
+        """As a pair of functions of the latent values."""
+        raise TypeError(
+            f"{name} is needed: a normalised distribution that covers the target. Only a NumPyro "
+            "model brings its own."
+        )
 
     def unconstrain(self, target: "Target", values: PyTree, name: str) -> PyTree:
         """The unconstrained position for `values`, with NaN where they are out of bounds."""

@@ -1,0 +1,87 @@
+"""A user's exact draw of one block of a position."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.arguments import as_arrays
+from jaxsample._core.batch_last import vmap_last
+from jaxsample._core.fast_functions import with_fast_functions
+from jaxsample._core.functions import TracedFunction, as_pytree_function, cast_like, require_like
+from jaxsample._core.platform import stored
+from jaxsample._core.struct import Struct, static
+from jaxsample.random._draws import neighbouring_keys, trace_sampler
+from jaxsample.targets import Target
+
+Names = Hashable | tuple[Hashable, ...]
+
+
+def part_of(position: PyTree, names: Names) -> PyTree:
+    return {name: position[name] for name in names} if isinstance(names, tuple) else position[names]
+
+
+def with_part(position: PyTree, names: Names, part: PyTree) -> PyTree:
+    return position | (part if isinstance(names, tuple) else {names: part})
+
+
+class ExactDraw(Struct):
+    """`draw(key, position)` gives the new position, whole."""
+
+    draw: Callable[[Array, PyTree], PyTree]
+    own: Callable[[Array, PyTree], PyTree] | None
+    names: Names = static()
+
+    @classmethod
+    def of(cls, draw: Callable[[Array, PyTree], PyTree], names: Names) -> Self:
+        own = as_pytree_function(f"The draw of {names!r}", draw)
+        return cls(Partial(_replaced, _Block(own, names)), own, names)
+
+    def constrained(self, target: Target) -> Self:
+        return self.replace(draw=Partial(_constrained, _Block(self.own, self.names), target))
+
+    def traced(self, position: PyTree) -> Self:
+        if isinstance(self.draw, TracedFunction):
+            return self
+        draw = trace_sampler(f"the draw of {self.names!r}", self.draw, position)
+        return self.replace(draw=draw, own=None)
+
+    def apply(self, key: Array, positions: PyTree) -> PyTree:
+        keys = neighbouring_keys(key, jax.tree.leaves(positions)[0].shape[-1])
+        assert isinstance(self.draw, TracedFunction), "Call prepare first."
+        return stored(vmap_last(with_fast_functions(self.draw), (True, True), keys, positions))
+
+
+class _Block(Struct):
+    draw: Any
+    names: Names = static()
+
+    def __call__(self, key: Array, values: PyTree) -> PyTree:
+        name, old = f"The draw of {self.names!r}", part_of(values, self.names)
+        new = as_arrays(name, self.draw(key, dict(values)))
+        require_like(name, new, "value", old)
+        return cast_like(new, old)
+
+
+def _replaced(block: _Block, key: Array, position: PyTree) -> PyTree:
+    return with_part(position, block.names, block(key, position))
+
+
+def _constrained(block: _Block, target: Target, key: Array, position: PyTree) -> PyTree:
+    if not target.constrain.program.jaxpr.eqns:
+        return _replaced(block, key, position)
+    values = target.constrain(position)
+    values = with_part(values, block.names, block(key, values))
+    free = target.source.unconstrain(target, values, "The draw")
+    if not target.source.BOUNDS_MAY_MOVE:
+        free = with_part(position, block.names, part_of(free, block.names))
+    # Rounding may put a draw on its bound, which has no unconstrained value. A NaN is kept.
+    is_on_bound = _is_finite(part_of(values, block.names)) & ~_is_finite(free)
+    return jax.tree.map(lambda old, new: jnp.where(is_on_bound, old, new), position, free)
+
+
+def _is_finite(tree: PyTree) -> Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()

@@ -1,0 +1,241 @@
+"""Gibbs sampling (Geman and Geman, 1984), with any kernel on a block."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from jaxsample import random
+from jaxsample._core.arguments import as_choice
+from jaxsample._core.functions import TracedFunction, trace_function
+from jaxsample._core.problems import Problem, doubtful
+from jaxsample._core.struct import Struct, static
+from jaxsample.mcmc._conditional import Conditional, as_conditional
+from jaxsample.mcmc._exact import ExactDraw, Names, part_of, with_part
+from jaxsample.mcmc._kernel import (
+    Info,
+    Kernel,
+    LogDensity,
+    Report,
+    State,
+    log_densities,
+    require_nestable,
+)
+from jaxsample.targets import Target
+
+_DRAWS_WARMUP = 200
+
+
+class GibbsState(State):
+    """`firsts` holds each kernel's state from `init`, for its shapes and its checks."""
+
+    firsts: tuple[Any, ...]
+
+
+class GibbsInfo(Info):
+    """`acceptance` is that of the worst block. `moves` has each kernel's new state and info."""
+
+    moves: tuple[Any, ...]
+
+
+class _GivenRest(Struct):
+    function: Callable[[PyTree, PyTree], Array]
+    names: Names = static()
+
+    def __call__(self, part: PyTree, given: tuple[PyTree, PyTree]) -> Array:
+        return self.function(with_part(given[0], self.names, part), given[1])
+
+
+class Gibbs(Kernel):
+    """One step updates every block of a dict position, each given the latest of the others.
+
+    Attributes:
+        updates: maps each name, or a tuple of names that move together, to a kernel or to
+            `draw(key, position)`. That gives an exact draw of the block from its conditional: one
+            value, or a dict for a tuple of names. It sees and gives constrained values.
+        order: "fixed" for that of `updates`, or "random" for a new one at each step.
+    """
+
+    updates: Any
+    order: str = static(default="fixed")
+    blocks: tuple[Names, ...] = dataclasses.field(init=False, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        as_choice("order", self.order, ("fixed", "random"))
+        if not isinstance(self.updates, Mapping) or not self.updates:
+            raise TypeError("updates must be a dict from names to kernels or draw(key, position).")
+        for names, update in self.updates.items():
+            if isinstance(update, Kernel):
+                require_nestable(f"The kernel of {names!r}", update, is_tempered=False)
+            elif isinstance(update, type) or not callable(update):
+                raise TypeError(
+                    f"The update of {names!r} must be a kernel, such as js.mcmc.HMC(), or a "
+                    f"function draw(key, position); got {update!r}."
+                )
+        updates = (
+            update if isinstance(update, Kernel) else ExactDraw.of(update, names)
+            for names, update in self.updates.items()
+        )
+        vars(self).update(blocks=tuple(self.updates), updates=tuple(updates))
+
+    @property
+    def needs_target(self) -> bool:
+        return any(kernel.needs_target for _, kernel in self._kernels())
+
+    @property
+    def follows_target(self) -> bool:
+        return all(isinstance(u, Kernel) and u.follows_target for u in self.updates)
+
+    def with_constraints(self, target: Target) -> Self:
+        self._require_match(target.centre)
+        if any(not kernel.follows_target for _, kernel in self._kernels()):
+            raise ValueError("List a Gibbs block's exact draws in the outer Gibbs instead.")
+        return self._with(
+            u if isinstance(u, Kernel) else u.constrained(target) for u in self.updates
+        )
+
+    def prepare(self, target: TracedFunction, position: PyTree) -> Self:
+        self._require_match(position)
+
+        def prepared(names: Names, update: Any) -> Any:
+            if not isinstance(update, Kernel):
+                return update.traced(position)
+            part = part_of(position, names)
+            rest = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), position)
+            given = trace_function("target", lambda x: target(with_part(rest, names, x)), part)
+            try:
+                return update.prepare(given, part)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"In block {names!r}: {error}") from None
+
+        return self._with(map(prepared, self.blocks, self.updates))
+
+    def default_chains(self, position: PyTree) -> int:
+        own = (kernel.default_chains(part_of(position, names)) for names, kernel in self._kernels())
+        return max([super().default_chains(position), *own])
+
+    def num_groups(self, position: PyTree, num_chains: int) -> int:
+        own = (k.num_groups(part_of(position, names), num_chains) for names, k in self._kernels())
+        return int(np.gcd.reduce([num_chains, *own]))
+
+    def default_warmup(self, position: PyTree, num_chains: int) -> int:
+        own = (
+            k.default_warmup(part_of(position, names), num_chains) for names, k in self._kernels()
+        )
+        return max([_DRAWS_WARMUP, *own])
+
+    def init(self, target: LogDensity, positions: PyTree) -> GibbsState:
+        firsts = self._each(lambda names, k: k.init(*_block(target, positions, names)), self.blocks)
+        return GibbsState(positions, log_densities(target, positions), firsts)
+
+    def init_tuning(self, state: GibbsState) -> tuple[Any, ...]:
+        return self._each(lambda first, kernel: kernel.init_tuning(first), state.firsts)
+
+    def noise(self, key: Array, state: GibbsState) -> tuple[Any, ...]:
+        order_key, *keys = random.split(key, len(self.updates) + 1)
+        noises = tuple(
+            update.noise(key, first) if isinstance(update, Kernel) else key
+            for update, key, first in zip(self.updates, keys, state.firsts, strict=True)
+        )
+        return noises, random.uniform(order_key, len(keys)) if self.order == "random" else None
+
+    def move(
+        self, noise: tuple[Any, ...], target: LogDensity, state: GibbsState, tuning: Any
+    ) -> tuple[GibbsState, GibbsInfo]:
+        noises, ranks = noise
+
+        def update_block(index: int, position: PyTree, moves: tuple) -> tuple[PyTree, tuple]:
+            update, names = self.updates[index], self.blocks[index]
+            if not isinstance(update, Kernel):
+                return update.apply(noises[index], position), moves
+            given, part = _block(target, position, names)
+            moved = update.move(noises[index], given, update.init(given, part), tuning[index])
+            moves = (*moves[:index], moved, *moves[index + 1 :])
+            return with_part(position, names, moved[0].position), moves
+
+        sweep = [functools.partial(update_block, index) for index in range(len(noises))]
+
+        def in_turn() -> tuple[PyTree, tuple]:
+            return functools.reduce(
+                lambda at, f: f(*at), sweep, (state.position, (None,) * len(sweep))
+            )
+
+        if ranks is None:
+            position, moves = in_turn()
+        else:
+            blank, order = jax.tree.map(jnp.zeros_like, jax.eval_shape(in_turn)[1]), ranks.argsort()
+            position, moves = lax.fori_loop(
+                0,
+                len(sweep),
+                lambda i, at: lax.switch(order[i], sweep, *at),
+                (state.position, blank),
+            )
+        log_density = log_densities(target, position)
+        infos = [move[1] for move in moves if move is not None]
+        rates = [jnp.ones_like(log_density), *(info.acceptance for info in infos)]
+        flags = [info.diverged for info in infos if info.diverged is not None]
+        diverged = functools.reduce(jnp.logical_or, flags) if flags else None
+        info = GibbsInfo(functools.reduce(jnp.minimum, rates), diverged, moves)
+        return GibbsState(position, log_density, state.firsts), info
+
+    def adapt(self, tuning: Any, state: GibbsState, info: GibbsInfo, progress: Array) -> Any:
+        return self._each(lambda own, move, k: k.adapt(own, *move, progress), tuning, info.moves)
+
+    def refresh(self, tuning: Any) -> Any:
+        return self._each(lambda own, kernel: kernel.refresh(own), tuning)
+
+    def check(self, state: GibbsState) -> tuple[Problem, ...]:
+        checks = self._each(lambda first, kernel: kernel.check(first), state.firsts)
+        return tuple(problem for problems in checks for problem in problems or ())
+
+    def tally(self, state: GibbsState, info: GibbsInfo) -> Array:
+        return (state.log_density == -jnp.inf).astype(np.int32)
+
+    def report(self, tuning: Any, totals: Array) -> Report:
+        lost = doubtful(
+            totals.any(),
+            "A draw led to a position where the target's density is zero or NaN, so it is not "
+            "from the target's conditional.",
+        )
+        return Report({}, () if self.follows_target else (lost,))
+
+    def _kernels(self) -> list[tuple[Names, Kernel]]:
+        pairs = zip(self.blocks, self.updates, strict=True)
+        return [(names, update) for names, update in pairs if isinstance(update, Kernel)]
+
+    def _each(self, function: Callable[..., Any], *parts: tuple[Any, ...]) -> tuple[Any, ...]:
+        """`function(*its parts, kernel)` for each block that has a kernel, and None for a draw."""
+        rows = zip(*parts, self.updates, strict=True)
+        return tuple(function(*row) if isinstance(row[-1], Kernel) else None for row in rows)
+
+    def _with(self, updates: Any) -> Self:
+        changed = copy.copy(self)
+        vars(changed)["updates"] = tuple(updates)
+        return changed
+
+    def _require_match(self, position: PyTree) -> None:
+        if not isinstance(position, dict):
+            raise TypeError("Gibbs needs a position that is a dict from names to values.")
+        named = [
+            n for names in self.blocks for n in (names if isinstance(names, tuple) else [names])
+        ]
+        if unknown := [name for name in named if name not in position]:
+            raise ValueError(f"updates names {unknown}, but the position has {list(position)}.")
+        if idle := [name for name in position if name not in named]:
+            raise ValueError(
+                f"No block updates {idle}. Add an update, or leave what is fixed out of init."
+            )
+
+
+def _block(target: LogDensity, position: PyTree, names: Names) -> tuple[Conditional, PyTree]:
+    """A block's target given the rest, and its positions."""
+    whole = as_conditional(target)
+    given = Conditional(_GivenRest(whole.function, names), (position, whole.given))
+    return given, part_of(position, names)

@@ -1,0 +1,168 @@
+"""One stage of tempering: raise the likelihood's power, resample and move."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxsample import random, weights
+from jaxsample._core.distributions import Distribution
+from jaxsample._core.functions import TracedFunction
+from jaxsample._core.platform import short_loop, stored
+from jaxsample._core.problems import Problem
+from jaxsample._core.struct import Struct
+from jaxsample.mcmc import Kernel, log_densities
+from jaxsample.random._draws import draw_batch
+from jaxsample.smc._cloud import ancestors_of, pick
+from jaxsample.smc._evidence import Evidence
+from jaxsample.targets._reference import Tempered
+
+MOST_STAGES = 1000
+# The rise in power is sought among this many powers of two, so that no prior is too wide.
+_OCTAVES, _BISECTIONS = 120, 14
+# Moves go on while the log likelihoods keep this correlation with those before them.
+_CORRELATION, _LAST_CORRELATION = 0.5, 0.05
+# A kernel adapts as it would at this share of warm-up: settled, and still refitting.
+_PROGRESS = 0.55
+
+
+class Population(Struct):
+    """Equally weighted particles at the power `beta`.
+
+    Attributes:
+        stuckness: the highest correlation that a stage's moves have left.
+    """
+
+    positions: PyTree
+    log_likelihoods: Array
+    tuning: Any
+    evidence: Evidence
+    beta: Array
+    betas: Array
+    num_stages: Array
+    num_moves: Array
+    stuckness: Array
+    is_done: Array
+
+
+class Annealing(Struct):
+    key: Array
+    prior: Distribution
+    log_likelihood: TracedFunction
+    kernel: Kernel
+    ess_share: ArrayLike
+    max_moves: ArrayLike
+
+    def begin(self, size: int) -> tuple[Population, tuple[Problem, ...]]:
+        positions = draw_batch(self.prior.sample, random.fold_in(self.key, 0), size, axis=-1)
+        log_likelihoods = log_densities(self.log_likelihood, positions)
+        # Rounding may put a draw on a bound, where it has no position.
+        is_inside = log_densities(self.prior.log_prob, positions) > -jnp.inf
+        log_likelihoods = jnp.where(is_inside, log_likelihoods, -jnp.inf)
+        zero, count = jnp.zeros((), log_likelihoods.dtype), jnp.zeros((), np.int32)
+        state = self.kernel.init(self._at(zero + 1), positions)
+        population = Population(
+            positions=positions,
+            log_likelihoods=log_likelihoods,
+            tuning=self.kernel.init_tuning(state),
+            evidence=Evidence.start(size, zero.dtype),
+            beta=zero,
+            betas=jnp.full(MOST_STAGES, np.nan, zero.dtype),
+            num_stages=count,
+            num_moves=count,
+            stuckness=zero,
+            is_done=~jnp.isfinite(log_likelihoods.max()),
+        )
+        return population, self.kernel.check(state)
+
+    def advance(self, at: Population) -> Population:
+        resample_key, move_key = random.split(random.fold_in(self.key, at.num_stages + 1))
+        top, size = at.log_likelihoods.max(), len(at.log_likelihoods)
+        beta = self._next_beta(at.log_likelihoods - top, at.beta)
+        rise = beta - at.beta
+        log_weights = rise * (at.log_likelihoods - top)
+        ancestors = ancestors_of(resample_key, log_weights, size)
+        banked, families = at.evidence.lineage(log_weights, ancestors)
+        evidence = at.evidence.plus(rise * top + weights.log_mean(log_weights))
+        positions, before = stored(pick((at.positions, at.log_likelihoods), ancestors))
+        positions, after, tuning, count, correlation = self._moved(
+            move_key, beta, positions, before, at.tuning
+        )
+        return Population(
+            positions=positions,
+            log_likelihoods=after,
+            tuning=tuning,
+            evidence=evidence.replace(banked_variance=banked, families=families),
+            beta=beta,
+            betas=at.betas.at[at.num_stages].set(beta),
+            num_stages=at.num_stages + 1,
+            num_moves=at.num_moves + count,
+            stuckness=jnp.maximum(at.stuckness, correlation),
+            is_done=~(beta < 1) | (at.num_stages + 1 >= MOST_STAGES) | (after == jnp.inf).any(),
+        )
+
+    def _at(self, beta: Array) -> Tempered:
+        return Tempered(self.prior.log_prob, self.log_likelihood, 1.0, beta)
+
+    def _next_beta(self, relative: Array, beta: Array) -> Array:
+        """Particles with no likelihood are lost at any rise, so they do not count."""
+        wanted, room = self.ess_share * (relative > -jnp.inf).sum(), 1 - beta
+
+        def is_allowed(octave: Array) -> Array:
+            return weights.ess(room * jnp.exp2(octave) * relative) >= wanted
+
+        def bisect(turn: Array, octave: Array) -> Array:
+            change = _OCTAVES / 4 * jnp.exp2(-turn.astype(octave.dtype))
+            return octave + jnp.where(is_allowed(octave), change, -change)
+
+        octave = short_loop(_BISECTIONS, bisect, jnp.full_like(beta, -_OCTAVES / 2))
+        risen = jnp.maximum(beta + room * jnp.exp2(octave), jnp.nextafter(beta, 1))
+        return jnp.where(is_allowed(jnp.zeros_like(beta)), 1, risen)
+
+    def _moved(
+        self, key: Array, beta: Array, positions: PyTree, before: Array, tuning: Any
+    ) -> tuple[Any, ...]:
+        kernel, target = self.kernel, self._at(beta)
+        allowed = jnp.where(beta < 1, _CORRELATION, _LAST_CORRELATION)
+
+        def move(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            state, _, tuning, count, _ = carry
+            state, info = kernel.move(
+                kernel.noise(random.fold_in(key, count), state), target, state, tuning
+            )
+            tuning = kernel.adapt(tuning, state, info, jnp.float32(_PROGRESS))
+            after = log_densities(self.log_likelihood, state.position)
+            return (
+                state,
+                after,
+                tuning,
+                count + 1,
+                _correlation(before, after, info.acceptance),
+            )
+
+        state, *rest = lax.while_loop(
+            lambda carry: (carry[-1] > allowed) & (carry[-2] < self.max_moves),
+            move,
+            (
+                kernel.init(target, positions),
+                before,
+                kernel.refresh(tuning),
+                jnp.int32(0),
+                jnp.ones_like(beta),
+            ),
+        )
+        return state.position, *rest
+
+
+def _correlation(before: Array, after: Array, acceptance: Array) -> Array:
+    """Of log likelihoods, squashed against outliers. If they are flat, the share that stayed."""
+    centre = before.mean()
+    scale = abs(before - centre).mean()
+    first, second = (jnp.tanh((values - centre) / (3 * scale)) for values in (before, after))
+    first, second = first - first.mean(), second - second.mean()
+    correlation = (first * second).sum() * lax.rsqrt((first**2).sum() * (second**2).sum())
+    return jnp.where(jnp.isfinite(correlation), correlation, 1 - acceptance.mean()).astype(
+        before.dtype
+    )

@@ -1,0 +1,193 @@
+"""From a prior to its posterior by sequential Monte Carlo (Del Moral, Doucet and Jasra, 2006)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxsample._core.arguments import as_count, as_key, as_setting, require
+from jaxsample._core.functions import TracedFunction, num_bytes
+from jaxsample._core.loop import ChunkedLoop
+from jaxsample._core.platform import is_bare, require_room, tuned_jit
+from jaxsample._core.problems import (
+    Checked,
+    Problem,
+    announce,
+    any_occurred,
+    blank_if,
+    doubtful,
+    invalid,
+    raise_if_invalid,
+)
+from jaxsample._core.rounding import coarse_density
+from jaxsample._core.struct import static
+from jaxsample._core.table import format_elements
+from jaxsample.diagnostics._quantities import named_leaves
+from jaxsample.mcmc import HMC, Kernel
+from jaxsample.mcmc._kernel import require_nestable
+from jaxsample.mcmc._rounding import coarse_positions
+from jaxsample.smc._posterior import as_posterior
+from jaxsample.smc._stages import MOST_STAGES, Annealing, Population
+from jaxsample.weights._shares import MOST_SLOTS
+
+_WORKING_COPIES = 16
+_FEWEST_PARTICLES = 32
+_LARGEST_STDERR, _STUCK_CORRELATION = 0.5, 0.9
+_FEWEST_SURVIVORS = 50
+
+
+class Tempering(Checked):
+    """Equally weighted `samples`, with the particles on the first axis of each leaf.
+
+    Attributes:
+        log_evidence_stderr: from the particles' family trees.
+        betas: the likelihood's power at each of the `num_stages` stages, then NaN.
+        num_moves: the kernel's steps, over all stages.
+    """
+
+    samples: PyTree
+    log_evidence: Array
+    log_evidence_stderr: Array
+    betas: Array
+    num_stages: Array
+    num_moves: Array
+    num_particles: int = static()
+
+    def __repr__(self) -> str:
+        return self._report("temperings", self._facts)
+
+    def _facts(self) -> str:
+        samples = named_leaves(jax.device_get(self.samples))
+        columns = {
+            "mean": ({name: leaf.mean(0, float) for name, leaf in samples.items()}, ".5g"),
+            "sd": ({name: leaf.std(0, float) for name, leaf in samples.items()}, ".3g"),
+        }
+        return (
+            f"log evidence {self.log_evidence:.4f} +- {self.log_evidence_stderr:.2g}, from "
+            f"{self.num_particles:,} particles, {self.num_stages} stages and {self.num_moves} "
+            f"moves\n{format_elements(columns)}"
+        )
+
+
+def temper(
+    key: Array,
+    prior: Any,
+    log_likelihood: Callable[[PyTree], Array] | None = None,
+    *,
+    num_particles: int = 10_000,
+    kernel: Kernel | None = None,
+    ess_share: ArrayLike = 0.8,
+    max_moves: int | None = None,
+    progress: bool | None = None,
+) -> Tempering:
+    """Posterior samples and the log evidence, by raising the likelihood's power from 0 to 1.
+
+    Each stage raises the power, resamples, and moves the particles until their log likelihoods
+    have mostly forgotten the stage's start.
+
+    Args:
+        prior: a normalised distribution, or a pytree of them. A `from_numpyro` target may stand
+            for both it and `log_likelihood`.
+        kernel: `js.mcmc.HMC()` unless given. It is tuned as the power rises.
+        ess_share: each stage's weights keep this share of the ESS.
+        max_moves: in one stage; by default a sixteenth of the kernel's usual warm-up.
+        progress: True or False; by default a bar appears after two seconds.
+
+    Raises:
+        SamplingError: the result is invalid. Under `jit` or `vmap` it is NaN instead.
+
+    Warns:
+        SamplingWarning: the result is doubtful, and `ok` is false.
+    """
+    key, kernel = as_key(key), HMC() if kernel is None else kernel
+    require_nestable("kernel", kernel, is_tempered=True)
+    size = as_count("num_particles", num_particles, _FEWEST_PARTICLES, MOST_SLOTS)
+    ess_share = as_setting("ess_share", ess_share, positive=True)
+    require(ess_share < 1, "ess_share must be below 1.")
+    posterior = as_posterior(prior, log_likelihood)
+    position = posterior.prior.sample.output
+    require_room("The particles", _WORKING_COPIES * size * num_bytes(position), "Use fewer.")
+    kernel = kernel.prepare(posterior.log_likelihood, position)
+    kernel.num_groups(position, size)
+    if max_moves is None:
+        max_moves = kernel.default_warmup(position, size) // 16
+    most = np.int32(as_count("max_moves", max_moves, maximum=2**20))
+    job = Annealing(key, posterior.prior, posterior.log_likelihood, kernel, ess_share, most)
+
+    population, checks = _begin(job, size)
+    raise_if_invalid(checks)
+    if is_bare():
+        with ChunkedLoop(progress) as loop:
+            while not population.is_done:
+                loop.plan(1)
+                population = loop.run("Tempering", lambda at, *_: _advance(job, at), population, 1)
+    else:
+        population = lax.while_loop(
+            lambda at: ~at.is_done, lambda at: _advance(job, at), population
+        )
+    result = _finish(population, posterior.constrain, checks)
+    announce(result)
+    return result
+
+
+@tuned_jit(runs_briefly=True, static_argnums=1)
+def _begin(job: Annealing, size: int) -> tuple[Population, tuple[Problem, ...]]:
+    population, checks = job.begin(size)
+    survivors = (population.log_likelihoods > -jnp.inf).sum()
+    return population, (
+        invalid(
+            survivors == 0,
+            "The likelihood is zero or NaN at every draw of the prior. Look for NaN in the data; "
+            "else use more particles, or a prior nearer to the data.",
+        ),
+        doubtful(
+            (survivors > 0) & (survivors < min(_FEWEST_SURVIVORS, size / 2)),
+            "Only {count} draws of the prior have a likelihood above zero. Use more particles.",
+            count=survivors,
+        ),
+        *checks,
+    )
+
+
+@tuned_jit(batch_size=lambda job, population: len(population.log_likelihoods))
+def _advance(job: Annealing, population: Population) -> Population:
+    return job.advance(population)
+
+
+@tuned_jit(runs_briefly=True)
+def _finish(at: Population, constrain: TracedFunction, checks: tuple[Problem, ...]) -> Tempering:
+    size = len(at.log_likelihoods)
+    stderr = at.evidence.stderr(jnp.zeros_like(at.log_likelihoods))
+    has_pole = (at.log_likelihoods == jnp.inf).any()
+    checks = (
+        *checks,
+        invalid(has_pole, "The log likelihood is +inf somewhere. Look for a division by zero."),
+        invalid(
+            (at.beta < 1) & ~has_pole & (at.log_likelihoods > -jnp.inf).any(),
+            f"The power was only {{beta:.3g}} after {MOST_STAGES:,} stages. Lower ess_share, or "
+            "check that the posterior is proper.",
+            beta=at.beta,
+        ),
+        doubtful(
+            stderr > _LARGEST_STDERR,
+            "The log evidence's standard error is {stderr:.2g}, and may be more, as few "
+            "particles' descendants are left. Raise num_particles or max_moves.",
+            stderr=stderr,
+        ),
+        doubtful(
+            at.stuckness > _STUCK_CORRELATION,
+            "At some stage the moves hardly changed the particles' likelihoods, so the samples "
+            "and the evidence may be off. Raise max_moves, or use another kernel.",
+        ),
+        coarse_density(at.log_likelihoods),
+        coarse_positions(at.positions),
+    )
+    is_invalid = jnp.asarray(any_occurred(check for check in checks if check.invalidates))
+    outputs = blank_if(
+        is_invalid, (jax.vmap(constrain, -1)(at.positions), at.evidence.total, stderr)
+    )
+    return Tempering(checks, *outputs, at.betas, at.num_stages, at.num_moves, size)  # type: ignore[call-arg]
