@@ -37,6 +37,7 @@ SUITES = {
     "gradients": gradients.run,
     "estimators": estimators.run,
     "diffusion": diffusion.run,
+    "solvers": diffusion.accuracy,
     "gibbs": hard_targets.gibbs,
     "ensemble": hard_targets.ensemble,
     "tempering": hard_targets.tempering,

@@ -1,5 +1,6 @@
 """DDPM with the exact denoiser of a mixture, against NumPy and plain JAX."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -101,3 +102,22 @@ def _plain(size: int) -> Callable[[int], Any]:
 def _check(samples: Any) -> None:
     errors = mixture.errors(samples)
     require(np.less(errors, (0.01, 0.02, 0.04)).all(), f"the mixture's errors are {errors}")
+
+
+def accuracy() -> None:
+    """Each solver on the mixture with its default steps, then on N(5, 1) against the exact flow."""
+    key, denoiser = jax.random.key(0), mixture.exact_denoiser(SCHEDULE)
+    counts, start = (10, 20, 40, 80, 160), np.linspace(-2, 2, 9)
+
+    def normal(x: jax.Array, t: jax.Array) -> jax.Array:
+        signal, sd = SCHEDULE.scales(t)
+        return sd * (x - 5 * signal)
+
+    print_header("Solver", "Error in the mixture's sds", *map(str, counts))
+    for solver in (js.diffusion.DDPM(), js.diffusion.DDIM(), js.diffusion.DPMSolver()):
+        sample = functools.partial(js.diffusion.sample, key, schedule=SCHEDULE, solver=solver)
+        ends = (sample(normal, (), 9, num_steps=count, start=start) for count in counts)
+        errors = (f"{abs(end - 5 - start + 5 * LEFT[-1] ** 0.5).max():.2g}" for end in ends)
+        spread = mixture.errors(sample(denoiser, 2, 10**6, progress=False))[2]
+        is_flow = not isinstance(solver, js.diffusion.DDPM)
+        print_row(type(solver).__name__, f"{spread:.1%}", *(errors if is_flow else [""] * 5))

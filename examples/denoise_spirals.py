@@ -5,6 +5,7 @@ python examples/denoise_spirals.py [picture.png]
 
 import argparse
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -70,8 +71,10 @@ def mismatch(samples: jax.Array, data: jax.Array) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("picture", nargs="?", default="spirals.png")
+    parser.add_argument("picture", nargs="?", type=Path, default="spirals.png")
     picture = parser.parse_args().picture
+    if not picture.parent.is_dir():
+        parser.error(f"the folder {picture.parent} does not exist")
     train_key, data_key, fresh_key, key = jax.random.split(jax.random.key(0), 4)
     predict, data = functools.partial(denoiser, train(train_key)), spirals(data_key, (10**6,))
 

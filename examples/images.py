@@ -12,6 +12,8 @@ _MOST_PIXELS = 128 * 128
 
 def load(path: Path) -> np.ndarray:
     """N x height x width, true where a pixel is above half of full brightness."""
+    if path.is_dir() and len(arrays := list(path.glob("[!.]*.np[yz]"))) == 1:
+        path = arrays[0]
     try:
         pixels = _read_folder(path) if path.is_dir() else _read_array(path)
     except (OSError, EOFError, BadZipFile) as error:

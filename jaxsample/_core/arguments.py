@@ -139,6 +139,8 @@ def as_arrays(name: str, tree: PyTree) -> PyTree:
     def convert(leaf: Any) -> Array:
         if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
             raise TypeError(f"{name} must hold numbers or arrays; found {type(leaf).__name__}.")
+        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            raise TypeError(f"{name} must hold numbers. Pass keys through jax.random.key_data.")
         dtype = working_dtype(jnp.result_type(leaf))
         if jnp.issubdtype(dtype, jnp.complexfloating):
             raise TypeError(f"{name} must be real; split complex numbers into their two parts.")

@@ -70,8 +70,8 @@ def as_pair(
     def draw(key: Array) -> Any:
         if is_pair:
             return value[0](key)
-        # Only NumPyro's objects have a support.
-        return value.sample(seed=key) if support is None else value.sample(key)
+        # Only NumPyro's objects have a support, though it may be None.
+        return value.sample(key) if hasattr(value, "support") else value.sample(seed=key)
 
     def log_prob(x: Any) -> Array:
         log_density = value[1](x) if is_pair else value.log_prob(x)

@@ -59,6 +59,11 @@ def sinc(angle: Array) -> Array:
     return jnp.where(is_small, _series(jnp.where(is_small, angle, 0)), jnp.sin(large) / large)
 
 
+def root(square: Array) -> Array:
+    """A square root whose slope at 0 is 0, not infinite."""
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
 def wrap(angle: Array) -> Array:
     """The same direction, from -pi to pi."""
     return angle - 2 * np.pi * jnp.round(angle * (0.5 / np.pi))

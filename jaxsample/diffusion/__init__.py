@@ -8,7 +8,7 @@ from jaxsample.diffusion._schedule import (
     linear_schedule,
     schedule_from_betas,
 )
-from jaxsample.diffusion._solvers import DDIM, DDPM, DPMSolver, SolverState
+from jaxsample.diffusion._solvers import DDIM, DDPM, DPMSolver, Solver, SolverState
 from jaxsample.diffusion._times import time_steps
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "DDPM",
     "DPMSolver",
     "Schedule",
+    "Solver",
     "SolverState",
     "add_noise",
     "cosine_schedule",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.arguments import as_arrays
+from jaxsample._core.arguments import as_arrays, require
 from jaxsample._core.functions import TracedFunction, require_like, trace_function
 
 PREDICTIONS = ("noise", "data", "v")
@@ -46,6 +46,10 @@ def as_conditions(condition: PyTree, null_condition: PyTree, count: int) -> tupl
     def like_a_row(leaf: Array, null: Array) -> Array:
         if jnp.issubdtype(null.dtype, jnp.floating) > jnp.issubdtype(leaf.dtype, jnp.floating):
             raise ValueError("it is real, and the conditions are not")
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            require(
+                null.astype(leaf.dtype).astype(null.dtype) == null, f"{leaf.dtype} cannot hold it"
+            )
         return jnp.broadcast_to(null, leaf.shape[1:]).astype(leaf.dtype)
 
     try:
@@ -64,10 +68,12 @@ def trace_denoiser(denoiser: Callable[..., Array], x: Any, conditions: PyTree) -
 
 
 def _as_tree(name: str, value: PyTree) -> PyTree:
-    """A list is taken as an array, and tuples and dicts as structure."""
-    lists = jax.tree.map(
-        lambda node: np.asarray(node) if isinstance(node, list) else node,
-        value,
-        is_leaf=lambda node: isinstance(node, list),
-    )
-    return as_arrays(name, lists)
+    """A list of plain numbers is one array. A list of arrays is structure."""
+
+    def is_numbers(node: Any) -> bool:
+        return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
+
+    def convert(node: Any) -> Any:
+        return np.asarray(node) if is_numbers(node) else node
+
+    return as_arrays(name, jax.tree.map(convert, value, is_leaf=is_numbers))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
@@ -16,10 +17,10 @@ from jaxsample._core.arguments import (
     as_key,
     as_real,
     as_shape,
+    as_wide_dtype,
     is_finite,
     require,
     shape_for,
-    working_dtype,
 )
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.loop import read_row, write_row
@@ -53,6 +54,7 @@ def sample(
     start: ArrayLike | None = None,
     start_time: int | None = None,
     clip: tuple[ArrayLike, ArrayLike] | None = None,
+    dtype: DTypeLike | None = None,
     batch_size: int | None = None,
     progress: bool | None = None,
 ) -> Array:
@@ -71,6 +73,7 @@ def sample(
             the condition, plus 1 - w times that for `null_condition` (Ho and Salimans, 2022).
         start: noisy samples at `start_time`, which defaults to the schedule's last.
         clip: (lower, upper) for each step's estimate of the data. By default there is none.
+        dtype: of the samples and the denoiser's input: float32, or float64 if that is turned on.
         batch_size: the most samples to give the denoiser at once.
         progress: True or False; by default a bar appears after two seconds.
 
@@ -81,6 +84,7 @@ def sample(
         SamplingWarning: no start is given, and the first time is not yet noise.
     """
     key, shape, count = as_key(key), as_shape(shape), as_count("num_samples", num_samples)
+    as_count("The size of shape", math.prod(shape))
     require_schedule(schedule)
     solver = DPMSolver() if solver is None else solver
     if not isinstance(solver, Solver):
@@ -97,10 +101,12 @@ def sample(
     conditions, null = as_conditions(condition, null_condition, count)
     weights = _as_guidance(guidance, null, count)
 
-    dtype = working_dtype(float) if start is None else start.dtype
+    dtype = as_wide_dtype(getattr(start, "dtype", float) if dtype is None else dtype)
     traced = trace_denoiser(denoiser, jax.ShapeDtypeStruct(shape, dtype), conditions)
     tiling = Tiling.of(traced, count, batch_size)
-    key, tiles, state, rows = _begin(key, solver, tiling, start, (conditions, weights), shape)
+    key, tiles, state, rows = _begin(
+        key, solver, tiling, start, (conditions, weights), shape, dtype
+    )
     prediction = as_choice("prediction", prediction, PREDICTIONS)
     padded = jnp.pad(times, (0, max(len(schedule) - len(times), 0) + 1), constant_values=-1)
     steps = (schedule, solver, padded, np.int32(len(times)))
@@ -174,7 +180,8 @@ class _Step(Struct):
         )
         t, next_t = read_row(self.times, index), read_row(self.times, index + 1)
         rows = jax.tree.map(lambda leaf: read_row(leaf, tile), self.rows)
-        output = self._predict(state.x, t, *rows)
+        # A backward pass runs the denoiser again, rather than keep its insides for every step.
+        output = jax.checkpoint(self._predict)(state.x, t, *rows)
         key = random.fold_in(self.key, turn)
         state, _ = advance(
             self.solver, key, self.schedule, output, t, next_t, state, self.clip, self.prediction
@@ -191,18 +198,24 @@ class _Step(Struct):
             return output
         plain = denoised(self.null, False)
         weights = weights if self.tiling.axis else weights.reshape(-1, *[1] * (x.ndim - 1))
-        return plain + weights * (output - plain)
+        return plain + weights.astype(x.dtype) * (output - plain)
 
 
-@tuned_jit(static_argnames="shape")
+@tuned_jit(static_argnames=("shape", "dtype"))
 def _begin(
-    key: Array, solver: Solver, tiling: Tiling, start: Array | None, rows: PyTree, shape: Shape
+    key: Array,
+    solver: Solver,
+    tiling: Tiling,
+    start: Array | None,
+    rows: PyTree,
+    shape: Shape,
+    dtype: np.dtype,
 ) -> tuple[Array, Array, SolverState, PyTree]:
     key, start_key = random.split(key)
     if start is None:
-        tiles = tiling.split(random.normal(start_key, (tiling.num_samples, *shape)))
+        tiles = tiling.split(random.normal(start_key, (tiling.num_samples, *shape), dtype))
     else:
-        tiles = tiling.split(jnp.broadcast_to(start, (tiling.num_samples, *shape)))
+        tiles = tiling.split(jnp.broadcast_to(start, (tiling.num_samples, *shape)).astype(dtype))
     return key, tiles, solver.init(tiles[0]), tiling.split(rows)
 
 

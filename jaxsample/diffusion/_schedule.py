@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_count, as_real, as_setting, is_concrete, require
+from jaxsample._core.elementary import root
 from jaxsample._core.struct import Struct
 
 _LONGEST = 10**6
@@ -48,7 +49,7 @@ class Schedule(Struct):
     def scales(self, t: ArrayLike) -> tuple[Array, Array]:
         """What multiplies the data and the noise at times t; NaN for a time out of range."""
         log_alpha_bar = self.at(t)
-        return jnp.exp(log_alpha_bar / 2), jnp.sqrt(0 - jnp.expm1(log_alpha_bar))
+        return jnp.exp(log_alpha_bar / 2), root(-jnp.expm1(log_alpha_bar))
 
     def at(self, t: ArrayLike) -> Array:
         """log alpha_bar at times t."""
@@ -119,4 +120,5 @@ def as_times(name: str, value: Any, schedule: Schedule, least: int = 0) -> Any:
     message = f"{name} must be from {least} to {len(schedule) - 1}, the schedule's last step."
     if is_concrete(value):
         require((np.asarray(value) >= least) & (np.asarray(value) < len(schedule)), message)
-    return value.astype(np.int32)
+    value = value.astype(np.int32)
+    return value if is_concrete(value) else jnp.where(value < least, len(schedule), value)

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsample import random
 from jaxsample._core.arguments import as_choice, as_key, as_real, as_setting, require
+from jaxsample._core.elementary import root
 from jaxsample._core.platform import stored, tuned_jit
 from jaxsample._core.struct import Struct, static
 from jaxsample.diffusion._denoiser import PREDICTIONS, data_from
@@ -41,11 +42,16 @@ class _Interval(NamedTuple):
         # This signal-to-noise ratio over the next, and 1 minus that, each without cancelling.
         kept = (self.signal * self.next_sd / (self.sd * self.next_signal)) ** 2
         renewed = self.beta / self.sd**2
-        of_x = self.next_sd / self.sd * jnp.sqrt(1 - eta**2 + eta**2 * kept)
+        of_x = self.next_sd / self.sd * root(1 - eta**2 + eta**2 * kept)
         return of_x, self.next_signal - of_x * self.signal, eta * self.next_sd * jnp.sqrt(renewed)
 
     def log_snrs(self) -> tuple[Array, Array]:
-        return 2 * jnp.log(self.signal / self.sd), 2 * jnp.log(self.next_signal / self.next_sd)
+        """On the last step, to the data, both are the first."""
+        own = 2 * jnp.log(self.signal / self.sd)
+        is_last = self.next_sd == 0
+        return own, jnp.where(
+            is_last, own, 2 * jnp.log(self.next_signal / (self.next_sd + is_last))
+        )
 
 
 class Solver(Struct):
@@ -147,8 +153,9 @@ class DPMSolver(Solver):
         if state.last_data is None or state.last_log_snr is None:
             raise TypeError("state must come from DPMSolver's own init or step.")
         log_snr, next_log_snr = interval.log_snrs()
-        reach = (next_log_snr - log_snr) / (log_snr - state.last_log_snr) / 2
-        reach = jnp.where(jnp.isfinite(reach), reach, 0)
+        has_past = state.last_log_snr > -jnp.inf
+        past = jnp.where(has_past, log_snr - state.last_log_snr, 1)
+        reach = jnp.where(has_past, next_log_snr - log_snr, 0) / past / 2
         of_x, of_data, reach = stored((*interval.weights(0)[:2], reach))
         midway = data + reach * (data - state.last_data)
         return SolverState(of_x * state.x + of_data * midway, data, log_snr)

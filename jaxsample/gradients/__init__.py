@@ -1,8 +1,9 @@
 """Draws that `jax.grad` passes through, gradient estimators, and variational bounds."""
 
 from jaxsample.gradients._bounds import elbo, importance_weighted_bound
+from jaxsample.gradients._enumerate import Enumerate
 from jaxsample.gradients._estimators import (
-    Enumerate,
+    Estimator,
     GumbelRao,
     GumbelSoftmax,
     Pathwise,
@@ -18,6 +19,7 @@ from jaxsample.gradients._relaxed import gumbel_rao, gumbel_softmax, reinmax, re
 
 __all__ = [
     "Enumerate",
+    "Estimator",
     "GumbelRao",
     "GumbelSoftmax",
     "Measurement",

@@ -31,6 +31,11 @@ from jaxsample.gradients._latent import Latent, is_numpyro
 from jaxsample.gradients._repeat import for_keys
 from jaxsample.random._draws import trace_sampler
 
+# Some of its other formulas are truncated series.
+_EXACT_IN_NUMPYRO = [
+    {name} for name in ("Beta", "Dirichlet", "Gamma", "MultivariateNormal", "Normal")
+]
+
 
 def elbo(
     key: Array,
@@ -49,6 +54,7 @@ def elbo(
     """
     key, fit = as_key(key), _fit(log_likelihood, posterior)
     prior = Latent.of("prior", prior)
+    prior.require_fits(fit.latent)
     estimator, count = choose(estimator, fit.latent, num_samples)
     divergence = _closed_form_kl(fit.latent, prior)
     if divergence is not None:
@@ -81,7 +87,8 @@ def importance_weighted_bound(
     """
     key, fit = as_key(key), _fit(log_likelihood, posterior)
     prior = Latent.of("prior", prior)
-    if estimator is None and num_samples == 1 and not fit.latent.is_smooth:
+    prior.require_fits(fit.latent)
+    if estimator is None and num_samples == 1 and fit.latent.is_smooth is False:
         estimator = ScoreFunction(baseline=False)
     chosen, count = choose(estimator, fit.latent, num_samples)
     if not isinstance(chosen, Pathwise | ScoreFunction):
@@ -112,22 +119,14 @@ def _closed_form_kl(posterior: Latent, prior: Latent) -> Array | None:
     """For each element of the posterior's batch."""
     own, other = posterior.class_logits(), prior.class_logits()
     if own is not None and other is not None and posterior.is_bernoulli == prior.is_bernoulli:
-        divergence = categorical_kl(own, other)
-    elif is_numpyro(posterior.base) and is_numpyro(prior.base):
+        return categorical_kl(own, other)
+    families = {type(latent.family).__name__ for latent in (posterior, prior)}
+    if is_numpyro(posterior.base) and is_numpyro(prior.base) and families in _EXACT_IN_NUMPYRO:
         from numpyro.distributions import kl_divergence
 
-        try:
-            divergence = kl_divergence(posterior.base, prior.base)
-        except NotImplementedError:
-            return None
-    else:
-        return None
-    if jnp.shape(divergence) != tuple(posterior.base.batch_shape):
-        raise ValueError(
-            f"prior's batch, {prior.base.batch_shape}, must broadcast to posterior's, "
-            f"{posterior.base.batch_shape}."
-        )
-    return jnp.asarray(divergence)
+        divergence = kl_divergence(posterior.family, prior.family)
+        return jnp.broadcast_to(divergence, posterior.base.batch_shape)
+    return None
 
 
 @tuned_jit(static_argnums=2)

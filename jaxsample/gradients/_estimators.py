@@ -1,26 +1,22 @@
 """Ways to estimate E[f(z)] so that `jax.grad` of the estimate estimates its gradient."""
 
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample._core.arguments import Shape, as_arrays, as_count, as_flag, as_setting
-from jaxsample._core.functions import TracedFunction, trace_function
+from jaxsample._core.functions import TracedFunction
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.struct import Struct, static
 from jaxsample.gradients._latent import Latent
 from jaxsample.gradients._relaxed import gumbel_rao, gumbel_softmax, reinmax
-from jaxsample.gradients._repeat import for_indices, for_keys
+from jaxsample.gradients._repeat import for_keys, sum_for_keys
 from jaxsample.random._draws import trace_sampler
-
-MOST_OUTCOMES = 2**20
 
 
 class Integrand(Struct):
@@ -62,7 +58,7 @@ class Pathwise(Estimator):
     def draw(self, key: Array, latent: Latent) -> PyTree:
         draw = latent.sample(key)
         is_real = (jnp.issubdtype(jnp.result_type(x), jnp.floating) for x in jax.tree.leaves(draw))
-        if not (latent.is_smooth and all(is_real)):
+        if latent.is_smooth is False or not all(is_real):
             raise ValueError(
                 f"{latent.name} has no pathwise gradient: its draws are not known to be "
                 "differentiable in its parameters. Use expectation with ScoreFunction()."
@@ -105,37 +101,6 @@ class ScoreFunction(Estimator):
         return _scored_mean(key, term, count, self.baseline)
 
 
-class Enumerate(Estimator):
-    """The exact sum over every joint outcome, of which there may be 2**20. It uses no noise."""
-
-    def average(self, key: Array, integrand: Integrand, count: int) -> PyTree:
-        latent = integrand.latent
-        if (values := latent.values()) is None:
-            raise ValueError(f"{latent.name} has no finite list of values. Use ScoreFunction().")
-        batch, event = tuple(latent.base.batch_shape), values.shape[1:]
-        like = jax.ShapeDtypeStruct(batch + event, values.dtype)
-        examples = integrand.examples(trace_function(integrand.name, integrand, like).output)
-        sites = batch[len(examples) :]
-        if (num_sites := math.prod(sites)) * math.log2(len(values)) > math.log2(MOST_OUTCOMES):
-            raise ValueError(
-                f"{latent.name} has {len(values)}**{num_sites} joint outcomes, and at most "
-                f"{MOST_OUTCOMES:,} can be enumerated. Use another estimator, or per_example=True "
-                "if its leading axes are separate examples."
-            )
-        place_values = (len(values) ** np.arange(num_sites, dtype=np.int32)).reshape(sites)
-
-        def weighted(integrand: Integrand, values: Array, index: Array) -> PyTree:
-            draw = jnp.broadcast_to(values[index // place_values % len(values)], like.shape)
-            log_prob = integrand.latent.log_prob(draw, examples)
-            return jax.tree.map(
-                lambda value: jnp.exp(log_prob) * jnp.where(log_prob == -jnp.inf, 0, value),
-                integrand(draw),
-            )
-
-        term = trace_function(integrand.name, Partial(weighted, integrand, values), np.int32(0))
-        return _sum(term, len(values) ** num_sites)
-
-
 class Relaxation(Estimator):
     """A biased gradient from one evaluation of f, for `OneHot` and Bernoulli draws."""
 
@@ -162,6 +127,10 @@ class GumbelSoftmax(Relaxation):
 
     hard: bool = static(default=False)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        as_flag("hard", self.hard)
+
     def relax(self, key: Array, logits: Array) -> Array:
         return gumbel_softmax(key, logits, self.temperature, self.hard)
 
@@ -178,6 +147,10 @@ class GumbelRao(Relaxation):
 
     num_inner: int = static(default=10)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        as_count("num_inner", self.num_inner)
+
     def relax(self, key: Array, logits: Array) -> Array:
         return gumbel_rao(key, logits, self.temperature, self.num_inner)
 
@@ -185,9 +158,9 @@ class GumbelRao(Relaxation):
 def choose(estimator: Any, latent: Latent, num_samples: int | None) -> tuple[Estimator, int]:
     """The estimator and number of samples, with unbiased defaults."""
     if estimator is None:
-        if latent.is_pair:
+        if latent.is_smooth is None:
             raise ValueError(
-                f"{latent.name} is a pair of functions, so name the estimator: Pathwise() if its "
+                f"{latent.name} is not of a known kind, so name the estimator: Pathwise() if its "
                 "draws are differentiable in its parameters, or else ScoreFunction()."
             )
         estimator = Pathwise() if latent.is_smooth else ScoreFunction()
@@ -201,7 +174,8 @@ def choose(estimator: Any, latent: Latent, num_samples: int | None) -> tuple[Est
 
 def unit_with_score(log_prob: Array) -> Array:
     """One, with the derivatives of q(z) / q's present value (Foerster et al., 2018)."""
-    return jnp.exp(log_prob - lax.stop_gradient(log_prob))
+    # A draw that has underflowed may have no finite density.
+    return jnp.exp(jnp.where(jnp.isfinite(log_prob), log_prob - lax.stop_gradient(log_prob), 0))
 
 
 @jax.custom_jvp
@@ -219,12 +193,7 @@ def _refuse_moving_support(*_: Any) -> Any:
 
 @tuned_jit(static_argnums=2)
 def _mean(key: Array, term: TracedFunction, count: int) -> PyTree:
-    return jax.tree.map(lambda values: values.mean(0), for_keys(term, key, count))
-
-
-@tuned_jit(static_argnums=1)
-def _sum(term: TracedFunction, count: int) -> PyTree:
-    return jax.tree.map(lambda values: values.sum(0), for_indices(term, count))
+    return jax.tree.map(lambda total: total / count, sum_for_keys(term, key, count))
 
 
 @tuned_jit(static_argnums=(2, 3))

@@ -63,7 +63,7 @@ def _gaussian(
 ) -> tuple[Array, Array]:
     noise = random.normal(key, shape, jnp.result_type(mean, log_variance))
     draws = mean + _offsets(log_variance, noise)
-    return draws.astype(dtype), _is_finite(draws)
+    return draws.astype(dtype), _is_finite(draws.astype(dtype))
 
 
 @jax.custom_jvp
@@ -83,7 +83,7 @@ def _multivariate_gaussian(
     offsets = jnp.einsum("...ij,...j->...i", jnp.tril(cholesky), noise, precision="highest")
     is_triangular = (jnp.triu(cholesky, 1) == 0).all((-2, -1))
     draws = mean + offsets + jnp.where(is_triangular, 0, jnp.nan)[..., None]
-    return draws.astype(dtype), _is_finite(draws)
+    return draws.astype(dtype), _is_finite(draws.astype(dtype))
 
 
 def _is_finite(draws: Array) -> Array:

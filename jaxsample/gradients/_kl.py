@@ -30,7 +30,9 @@ def gaussian_kl(
         as_real("prior_log_variance", prior_log_variance),
     )
     shape = shape_for("The means and log variances", None, *(part.shape for part in parameters))
-    return _gaussian_kl(*parameters, as_last_axis(axis, len(shape)) if shape else None)
+    divergence = _gaussian_kl(*parameters, as_last_axis(axis, len(shape)) if shape else None)
+    require(~jnp.isnan(divergence), "The means and log variances must be finite.")
+    return divergence
 
 
 def categorical_kl(

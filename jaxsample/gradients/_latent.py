@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.arguments import Shape, working_dtype
+from jaxsample._core.arguments import Shape, shape_for, working_dtype
 from jaxsample._core.distributions import as_pair
 from jaxsample._core.struct import Struct, static
 from jaxsample.gradients._arguments import own_dtype
@@ -50,69 +50,141 @@ class Latent(Struct):
         return base
 
     @property
-    def is_pair(self) -> bool:
-        return isinstance(self.distribution, tuple | list)
+    def family(self) -> Any:
+        """Also without the wrapper that only repeats it."""
+        return self.base.base_dist if _is_a(self.base, "ExpandedDistribution") else self.base
 
     def sample(self, key: Array) -> PyTree:
         return as_pair(self.name, self.distribution, may_be_batch=True)[0](key)
 
     def log_prob(self, draw: PyTree, examples: Shape = ()) -> Array:
         """Summed within each example."""
-        log_prob = as_pair(self.name, self.distribution, may_be_batch=True)[1](draw)
-        return self.sum_within(jnp.asarray(log_prob), examples)
+        if self.is_bernoulli and (logits := self.class_logits()) is not None:
+            return self.sum_within(jnp.where(draw, logits[..., 1], logits[..., 0]), examples)
+        log_prob = as_pair(self.name, self.distribution, may_be_batch=True)[1]
+        support = getattr(self.base, "support", None) if is_numpyro(self.base) else None
+        if support is None or support.is_discrete:
+            return self.sum_within(jnp.asarray(log_prob(draw)), examples)
+        # Outside the support the density's slope may be NaN, so it is taken elsewhere.
+        is_inside = support(draw)
+        mask = is_inside.reshape(is_inside.shape + (1,) * support.event_dim)
+        terms = self.base.log_prob(jnp.where(mask, draw, support.feasible_like(draw)))
+        return self.sum_within(jnp.where(is_inside, terms, -jnp.inf), examples)
 
     def sum_within(self, terms: Array, examples: Shape) -> Array:
         if terms.shape[: len(examples)] != examples:
             raise ValueError(
-                f"The function returned shape {examples}, which must be one value for each "
-                f"example: the leading axes of {self.name}'s batch, {terms.shape}. Sum the rest."
+                f"The function must return one value for each example, and {self.name}'s log_prob "
+                f"must begin with those axes; their shapes are {examples} and {terms.shape}."
             )
         return terms.sum(tuple(range(len(examples), terms.ndim)))
 
     def rounded(self, draw: PyTree) -> PyTree:
-        """In half precision, if the parameters were."""
-        if self.dtype.itemsize >= 4:
-            return draw
+        """In the parameters' own dtype."""
         return jax.tree.map(lambda leaf: leaf.astype(self.dtype) if _is_real(leaf) else leaf, draw)
 
     @property
-    def is_smooth(self) -> bool:
-        """Whether a draw is differentiable in the parameters. A pair is taken on trust."""
+    def is_smooth(self) -> bool | None:
+        """Whether a draw is differentiable in the parameters; None if that is not known."""
         if is_numpyro(self.distribution):
             return bool(self.distribution.has_rsample)
-        return not any(_is_a(part, "OneHot", *_DISTRAX_JUMPS) for part in _parts(self.distribution))
+        answers = {_is_smooth(part) for part in _parts(self.distribution)}
+        return False if False in answers else None if None in answers else True
 
     @property
     def is_bernoulli(self) -> bool:
-        return _is_a(_unexpanded(self.base), "Bernoulli", "BernoulliLogits", "BernoulliProbs")
+        return _is_a(self.family, "Bernoulli", "BernoulliLogits", "BernoulliProbs")
+
+    @property
+    def is_one_hot(self) -> bool:
+        return _is_a(self.family, "OneHot", "OneHotCategorical")
+
+    @property
+    def is_index(self) -> bool:
+        names = ("Categorical", "CategoricalLogits", "CategoricalProbs")
+        return _is_a(self.family, *names) and not self.is_one_hot
+
+    def given_probs(self) -> Array | None:
+        """Along a last axis, if a Bernoulli or a categorical was built from them."""
+        is_given = _is_a(self.family, "BernoulliProbs", "CategoricalProbs") or (
+            getattr(self.family, "_probs", None) is not None
+        )
+        if not is_given or not (self.is_bernoulli or self.is_one_hot or self.is_index):
+            return None
+        probs = jnp.asarray(self.family.probs)
+        probs = jnp.stack([1 - probs, probs], -1) if self.is_bernoulli else probs
+        return jnp.broadcast_to(probs, (*self.base.batch_shape, probs.shape[-1]))
 
     def class_logits(self) -> Array | None:
-        """Along a last axis, for one-hot and Bernoulli draws."""
-        if isinstance(self.base, OneHot) or _is_a(self.base, "OneHotCategorical"):
-            return jnp.asarray(self.base.logits)
-        if not self.is_bernoulli:
+        """Along a last axis, for one-hot and Bernoulli draws. A Bernoulli's are normalised."""
+        if not (self.is_one_hot or self.is_bernoulli):
             return None
-        logits = jnp.broadcast_to(_unexpanded(self.base).logits, self.base.batch_shape)
+        if (probs := self.given_probs()) is not None:
+            return jnp.where(probs == 0, -jnp.inf, jnp.log(jnp.where(probs == 0, 1, probs)))
+        if self.is_one_hot:
+            return jnp.asarray(self.family.logits)
+        logits = jnp.broadcast_to(self.family.logits, self.base.batch_shape)
         return jax.nn.log_sigmoid(jnp.stack([-logits, logits], -1))
 
     def values(self) -> Array | None:
-        """What each element of the batch can be, if that is a finite list."""
+        """What each element of the batch can be, if that is a finite list; a one-hot's indices."""
         base = self.base
-        if is_numpyro(base):
-            if not base.has_enumerate_support:
-                return None
-            return base.enumerate_support(expand=False).reshape(-1, *base.event_shape)
         if self.is_bernoulli:
             return jnp.arange(2)
-        if (logits := self.class_logits()) is not None:
-            return jnp.eye(logits.shape[-1], dtype=logits.dtype)
-        return jnp.arange(base.num_categories) if _is_a(base, "Categorical") else None
+        if self.is_one_hot or (self.is_index and not is_numpyro(base)):
+            return jnp.arange(np.shape(base.logits)[-1])
+        if (
+            is_numpyro(base)
+            and base.has_enumerate_support
+            and not _is_a(base, "MaskedDistribution")
+        ):
+            return base.enumerate_support(expand=False).ravel()
+        return None
 
     def bounds(self) -> list[Any]:
-        """The numbers that the edges of the support depend on, where the distribution says."""
-        if is_numpyro(self.distribution):
-            return jax.tree.leaves(self.distribution.support)
-        return [(p.low, p.high) for p in _parts(self.distribution) if _is_a(p, "Uniform")]
+        """The numbers that the edges of the support may depend on."""
+        family = self.family
+        if not is_numpyro(family):
+            uniforms = [(p.low, p.high) for p in _parts(family) if _is_a(p, "Uniform")]
+            is_moved = any(_is_a(part, "Transformed") for part in _parts(family))
+            return jax.tree.leaves(family) if uniforms and is_moved else uniforms
+        own = jax.tree.leaves(family.support)
+        if type(family).__name__ == "TransformedDistribution" and _has_edge(family.base_dist):
+            return own + jax.tree.leaves((family.transforms, family.base_dist.support))
+        return own
+
+    def require_fits(self, posterior: "Latent") -> None:
+        """Refuse a prior that would broadcast the posterior's draws, or misread them."""
+        shapes = [_draw_shape(latent.distribution) for latent in (self, posterior)]
+        if None not in shapes:
+            shape_for(f"A draw of {self.name}", shapes[1], shapes[0] or ())
+        if {(self.is_one_hot, self.is_index), (posterior.is_one_hot, posterior.is_index)} == {
+            (True, False),
+            (False, True),
+        }:
+            raise ValueError(f"{self.name} and {posterior.name} must both be one-hot, or neither.")
+
+
+def _draw_shape(distribution: Any) -> Shape | None:
+    parts = [getattr(distribution, name, None) for name in ("batch_shape", "event_shape")]
+    if not all(isinstance(part, tuple) and all(isinstance(n, int) for n in part) for part in parts):
+        return None
+    return sum(parts, ())
+
+
+def _has_edge(distribution: Any) -> bool:
+    support = getattr(distribution.support, "base_constraint", distribution.support)
+    return hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
+
+
+def _is_smooth(part: Any) -> bool | None:
+    if isinstance(part, OneHot):
+        return False
+    if type(part).__module__.startswith("distrax") and _is_a(part, "Distribution"):
+        return not _is_a(part, *_DISTRAX_JUMPS)
+    # Distrax takes TensorFlow Probability's distributions as parts.
+    kind = getattr(part, "reparameterization_type", None)
+    return None if kind is None else "FULLY" in repr(kind)
 
 
 def is_numpyro(distribution: Any) -> bool:
@@ -122,10 +194,6 @@ def is_numpyro(distribution: Any) -> bool:
 def _is_a(distribution: Any, *names: str) -> bool:
     """By name, so that neither library has to be imported."""
     return any(kind.__name__ in names for kind in type(distribution).__mro__)
-
-
-def _unexpanded(distribution: Any) -> Any:
-    return distribution.base_dist if _is_a(distribution, "ExpandedDistribution") else distribution
 
 
 def _parts(distribution: Any) -> Iterator[Any]:

@@ -27,6 +27,10 @@ class OneHot(Struct):
     def batch_shape(self) -> Shape:
         return np.shape(self.logits)[:-1]
 
+    @property
+    def event_shape(self) -> Shape:
+        return np.shape(self.logits)[-1:]
+
     def sample(self, key: Array) -> Array:
         return gumbel_softmax(key, self.logits, 0.0)
 

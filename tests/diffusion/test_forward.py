@@ -50,7 +50,7 @@ def test_the_forward_process_has_each_examples_mean_and_variance():
     left = np.exp(LINEAR.log_alpha_bar[[0, 300, 999]])
     assert_moments(noisy, 2 * left**0.5, np.diag(1 - left))
     traced = jax.jit(lambda t: D.add_noise(KEY, np.ones(3), t, schedule=LINEAR)[0])
-    assert np.isnan(traced(np.array([5, 1000, -2]))).tolist() == [False, True, True]
+    assert np.isnan(traced(np.array([5, 1000, -1]))).tolist() == [False, True, True]
     with pytest.raises(ValueError, match="one for each example"):
         D.add_noise(KEY, np.ones((3, 2)), [1, 2], schedule=LINEAR)
 

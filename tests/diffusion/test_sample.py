@@ -128,6 +128,19 @@ def test_samples_are_differentiable_in_the_denoiser_with_a_traced_schedule():
     np.testing.assert_allclose(slope, 1 - LINEAR.alpha_bar[-1] ** 0.5, atol=1e-3)
 
 
+@pytest.mark.parametrize("solver", [D.DPMSolver(), D.DDPM()])
+def test_the_gradient_in_the_schedule_matches_differences(solver):
+    @jax.jit
+    @jax.value_and_grad
+    def spread(scale):
+        schedule = D.schedule_from_betas(scale * jnp.linspace(1e-3, 0.2, 100))
+        options = {"schedule": schedule, "solver": solver, "times": [99, 60, 30, 10, 2]}
+        return D.sample(KEY, normal_denoiser(schedule, 2, 0.5), 2, 50, **options).std()
+
+    difference = (spread(1.02)[0] - spread(0.98)[0]) / 0.04
+    np.testing.assert_allclose(spread(1.0)[1], difference, rtol=0.02, atol=1e-4)
+
+
 def test_a_new_eta_or_schedule_compiles_nothing():
     def run(schedule, eta, **options):
         denoiser = normal_denoiser(schedule)
@@ -164,6 +177,7 @@ def test_samples_that_are_not_finite_are_reported_even_when_clipped():
         ({"guidance": 2.0}, "go together"),
         ({"condition": np.zeros(2)}, "a row for each of the 3"),
         ({"condition": np.arange(3), "null_condition": 0.5}, "like one row"),
+        ({"condition": np.zeros(3, np.uint8), "null_condition": -1}, "uint8 cannot hold"),
         ({"start": np.zeros(3)}, "start, of shape"),
         ({"clip": True}, "clip must be"),
         ({"denoiser": lambda x, t: jnp.sum(x)}, "must return a prediction like"),

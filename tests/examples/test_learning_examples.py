@@ -41,7 +41,7 @@ def test_unusable_images_are_named(example, tmp_path, pixels, message):
 @pytest.mark.usefixtures("real_data")
 @pytest.mark.parametrize(("latent", "gain"), [("gaussian", 110), ("categorical", 100)])
 def test_the_vae_beats_independent_pixels_on_mnist(latent, gain, tmp_path):
-    mnist, picture = Path(os.environ["JAXSAMPLE_DATA"], "mnist", "mnist_5k.npz"), tmp_path / "a.png"
+    mnist, picture = Path(os.environ["JAXSAMPLE_DATA"], "mnist"), tmp_path / "a.png"
     output = run("vae.py", mnist, "--latent", latent, "--picture", picture)
     pixels, elbo, bound = map(float, re.findall(r": (\S+) \+-", output))
     assert -213 < pixels < -203

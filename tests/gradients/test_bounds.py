@@ -104,3 +104,51 @@ def test_the_discrete_importance_weighted_bound_has_an_unbiased_gradient():
 def test_a_likelihood_that_is_not_summed_within_examples_is_refused():
     with pytest.raises(ValueError, match="one value for each example"):
         G.elbo(KEY, lambda z: z @ np.ones((2, 5)), dist.Normal(X), dist.Normal())
+
+
+@pytest.mark.parametrize(
+    ("posterior", "prior", "message"),
+    [
+        (dist.Normal(np.zeros((2, 1))), distrax.Normal(np.zeros(5), 1.0), "A draw of prior"),
+        (G.OneHot(LOGITS), distrax.Categorical(np.zeros(3)), "both be one-hot"),
+    ],
+)
+def test_a_prior_that_does_not_fit_is_refused(posterior, prior, message):
+    for bound in (G.elbo, G.importance_weighted_bound):
+        with pytest.raises(ValueError, match=message):
+            bound(KEY, lambda z: jnp.zeros(2), posterior, prior, num_samples=2)
+
+
+def test_the_bounds_gradients_in_a_gaussians_mean():
+    for bound in (G.elbo, G.importance_weighted_bound):
+
+        def loss(key, mean, bound=bound):
+            models = log_likelihood, dist.Normal(mean, 0.8), dist.Normal()
+            return bound(key, *models, num_samples=1).sum()
+
+        assert is_unbiased(G.measure(KEY, loss, X, -X))
+
+
+def test_a_bernoulli_elbo_by_reinmax_is_unbiased_for_a_linear_fit():
+    def loss(key, logits):
+        models = dist.Bernoulli(logits=logits), distrax.Bernoulli(probs=0.2)
+        return G.elbo(key, lambda z: (z * FITS).sum(1), *models, G.ReinMax()).sum()
+
+    p = special.expit(LOGITS)
+    assert is_unbiased(G.measure(KEY, loss, LOGITS, p * (1 - p) * (FITS - LOGITS + np.log(0.25))))
+
+
+def test_a_kl_with_no_exact_formula_is_sampled():
+    posterior, prior = dist.Kumaraswamy(2.0, 0.8), dist.Beta(1.0, 5.0)
+    z = (1 - np.linspace(0, 1, 10**6 + 1)[1:-1] ** 1.25) ** 0.5
+    terms = stats.beta(1, 5).logpdf(z) - np.log(1.6 * z * (1 - z**2) ** -0.2)
+    ours = G.elbo(KEY, lambda z: 0 * z, posterior, prior, num_samples=20_000)
+    assert abs(ours - terms.mean()) < 4 * terms.std() / 20_000**0.5
+
+
+def test_draws_outside_the_priors_support_leave_the_gradient_finite():
+    def bound(mean):
+        models = lambda z: 0 * z, dist.Normal(mean), dist.LogNormal()
+        return G.importance_weighted_bound(KEY, *models, num_samples=100)
+
+    assert np.isfinite(jax.value_and_grad(bound)(1.0)).all()

@@ -119,6 +119,31 @@ def test_a_tie_at_zero_temperature_is_one_hot():
     assert softmax(jnp.array([0.0, 2.0, 2.0]), 0.0, -1).tolist() == [0, 1, 0]
 
 
+def test_soft_draws_have_the_derivatives_of_their_formulas():
+    def reference(logits, temperature):
+        scores = jnp.log(jax.lax.stop_gradient(G.gumbel_softmax(KEY, logits, 1.0)))
+        return jax.nn.softmax((scores + logits - jax.lax.stop_gradient(logits)) / temperature)
+
+    def derivatives(draw):
+        def loss(both):
+            return draw(both[:-1], both[-1]) @ np.arange(4.0)
+
+        return jax.jit(lambda at: (jax.grad(loss)(at), jax.hessian(loss)(at)))(
+            np.append(LOGITS, 1.7)
+        )
+
+    ours = derivatives(lambda *both: G.gumbel_softmax(KEY, *both))
+    for pair in zip(ours, derivatives(reference), strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-5)
+    soft, slope = jax.value_and_grad(lambda x: G.relaxed_bernoulli(KEY, x, 1.7))(0.3)
+    np.testing.assert_allclose(slope, soft * (1 - soft) / 1.7, rtol=1e-5)
+
+
+def test_pathwise_keeps_float32_when_float64_is_on():
+    with jax.enable_x64():
+        assert G.pathwise(KEY, dist.Normal(jnp.zeros(2, "f"), 1.0)).dtype == np.float32
+
+
 def test_straight_through_has_the_soft_draws_gradient():
     def slopes(hard):
         def loss(logits, temperature):

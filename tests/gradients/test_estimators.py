@@ -1,4 +1,5 @@
 import itertools
+import types
 
 import distrax
 import jax
@@ -116,6 +117,29 @@ def test_bernoullis_of_separate_examples(estimator, make):
         assert result.variance.max() < 0.3
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda p: dist.Bernoulli(probs=p),
+        lambda p: distrax.Bernoulli(probs=p, dtype=bool),
+        lambda p: dist.Categorical(probs=jnp.stack([1 - p, p])),
+    ],
+)
+def test_enumeration_keeps_the_slope_at_a_probability_of_zero(make):
+    slope = jax.grad(lambda p: G.expectation(KEY, lambda z: 3.0 * z + 1, make(p), G.Enumerate()))
+    np.testing.assert_allclose(jax.jit(jax.vmap(slope))(np.float32([0, 0.3, 1])), 3, rtol=1e-5)
+
+
+def test_enumeration_in_batches_never_asks_about_an_impossible_outcome():
+    def loss(scale):
+        def f(z):
+            return jnp.log(scale * z[:, 1:].sum(1)).sum() + 0 * jnp.outer(z, jnp.ones(20_000)).sum()
+
+        return G.expectation(KEY, f, G.OneHot(np.tile([-np.inf, 0, 1], (3, 1))), G.Enumerate())
+
+    np.testing.assert_allclose(jax.value_and_grad(loss)(2.0), [3 * np.log(2), 1.5], rtol=1e-5)
+
+
 def test_numpyros_slope_is_mended_at_a_logit_of_zero():
     def mean(logit):
         counts = dist.Binomial(3, logits=logit).expand([2]).to_event(1)
@@ -143,7 +167,17 @@ def test_measure_keeps_a_small_variance_beside_a_large_mean():
         G.measure(KEY, lambda key, x: jnp.sqrt(x * jax.random.normal(key)), 1.0)
 
 
-@pytest.mark.parametrize("family", [dist.Uniform, distrax.Uniform])
+@pytest.mark.parametrize(
+    "family",
+    [
+        dist.Uniform,
+        distrax.Uniform,
+        lambda _, high: distrax.Transformed(distrax.Uniform(), distrax.ScalarAffine(high)),
+        lambda _, low: dist.TransformedDistribution(
+            dist.Exponential(), dist.transforms.AffineTransform(low, 1.0)
+        ),
+    ],
+)
 def test_the_score_function_refuses_a_support_that_moves(family):
     def loss(high, scale):
         return G.expectation(KEY, lambda z: scale * z, family(0.0, high), G.ScoreFunction())
@@ -159,6 +193,8 @@ def test_the_score_function_refuses_a_support_that_moves(family):
     [
         (G.OneHot(np.zeros((30, 3))), G.Enumerate(), {}, r"3\*\*30 joint outcomes"),
         (dist.Poisson(1.0), G.Enumerate(), {}, "no finite list"),
+        (dist.Bernoulli(np.ones(2) / 2).mask(np.array([True, False])), G.Enumerate(), {}, "masked"),
+        (types.SimpleNamespace(sample=None, log_prob=None), None, {}, "name the estimator"),
         (dist.Categorical(logits=LOGITS), G.ReinMax(), {}, "OneHot"),
         (G.OneHot(LOGITS), G.ScoreFunction(), {"num_samples": 1}, "2 or more"),
         (G.OneHot(LOGITS), None, {"per_example": True}, "one value for each example"),
