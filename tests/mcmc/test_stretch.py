@@ -1,0 +1,86 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxsample as js
+from benchmarks import posteriors
+from jaxsample.mcmc import Stretch
+from tests.helpers import KEY, assert_follows, assert_moments, autoregressive, standard_normal
+
+MEAN = np.array([1.0, -2.0, 30.0])
+ROOT = np.array([[0.01, 0, 0], [3, 0.5, 0], [-20, 10, 4]])
+
+
+def skewed(x):
+    # The loop has no gradient.
+    white = jax.lax.while_loop(lambda v: v[0] > np.inf, lambda v: v, np.linalg.inv(ROOT) @ (x - MEAN))
+    return standard_normal(white)
+
+
+def by_ensemble(result):
+    """Only whole ensembles are independent."""
+    draws = np.asarray(result.draws).reshape(-1, result.num_groups, *result.draws.shape[1:])
+    return draws.swapaxes(0, 1).reshape(result.num_groups, -1, *result.draws.shape[2:])
+
+
+@pytest.mark.parametrize("differential", [0.0, 0.8, 1.0])
+def test_a_badly_scaled_target_with_no_gradient(differential):
+    kernel = Stretch(differential=differential)
+    result = js.mcmc.sample(KEY, skewed, MEAN, kernel=kernel, num_chains=512, num_draws=1000)
+    assert_moments(by_ensemble(result), MEAN, ROOT @ ROOT.T)
+
+
+@pytest.mark.parametrize("differential", [0.0, 1.0])
+def test_steps_leave_a_skewed_target_invariant(differential):
+    def log_gammas(x):
+        return (2 * x - jnp.exp(x)).sum()
+
+    kernel, law = Stretch(differential=differential), stats.loggamma(2)
+    start = law.rvs((3, 100_000), random_state=0).astype(np.float32)
+    state = kernel.init(log_gammas, jnp.asarray(start))
+    for key in jax.random.split(KEY, 5):
+        state, _ = kernel.step(key, log_gammas, state, kernel.init_tuning(state))
+    assert np.mean(state.position != start) > 0.8
+    assert_follows(state.position, law)
+
+
+def test_walkers_that_move_together_count_for_less():
+    own, shared = autoregressive(0, (8, 16, 2000), 0.0), autoregressive(1, (16, 2000), 0.0)
+    draws = ((own + shared) / 2**0.5).reshape(128, 2000)
+    lone, grouped = js.diagnostics.summary(draws), js.diagnostics.summary(draws, None, 16)
+    exact = ((1 / 128 + 1 / 16) / 2 / 2000) ** 0.5
+    assert lone.mcse[0] < 0.6 * exact
+    assert grouped.mcse[0] == pytest.approx(exact, rel=0.5)
+
+
+@pytest.mark.parametrize("num_chains", [6, 9])
+def test_too_few_walkers(num_chains):
+    with pytest.raises(ValueError, match="even number of walkers, and at least 8 in 3 dimensions"):
+        js.mcmc.sample(KEY, skewed, MEAN, kernel=Stretch(), num_chains=num_chains)
+
+
+def test_walkers_on_a_line_are_refused():
+    starts = MEAN + np.linspace(0, 1, 512)[:, None] * ROOT[:, 0]
+    with pytest.raises(js.SamplingError, match="one point, line or plane"):
+        js.mcmc.sample(KEY, skewed, starts=starts, kernel=Stretch())
+
+
+@pytest.mark.parametrize("settings", [{"scale": 1.0}, {"differential": 1.5}])
+def test_bad_settings(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        Stretch(**settings)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("real_data")
+@pytest.mark.parametrize("name", ["kidiq", "kilpisjarvi"])
+def test_defaults_match_the_reference(name):
+    posterior = posteriors.load(name)
+    target = js.from_numpyro(posterior.model, *posterior.args)
+    mean_error, sd_error = posteriors.errors(
+        posterior, js.mcmc.sample(KEY, target, kernel=Stretch()).draws
+    )
+    assert mean_error < 0.06
+    assert sd_error < 0.05

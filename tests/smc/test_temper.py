@@ -1,0 +1,115 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from jax.tree_util import Partial
+from scipy import stats
+
+import jaxsample as js
+from tests import hard_targets
+from tests.hard_targets import far_modes, wide
+from tests.helpers import KEY, assert_mean
+
+WALK = js.mcmc.RandomWalk()
+
+
+def over(prior, target):
+    return lambda x: target(x) - prior.log_prob(x)
+
+
+def _measured(x, sd, lowest, offset):
+    return jnp.where(x > lowest, dist.Normal(x, sd).log_prob(3.0) + offset, jnp.nan)
+
+
+def measure(sd=1.0, lowest=-np.inf, offset=0.0, **keywords):
+    """A Cauchy prior, and one measurement of 3. All of these share their compiled programs."""
+    likelihood = Partial(_measured, sd=sd, lowest=lowest, offset=offset)
+    return js.smc.temper(KEY, dist.Cauchy(0.0, 1.0), likelihood, kernel=WALK, **keywords)
+
+
+def assert_evidence(result, exact, largest_stderr):
+    assert abs(result.log_evidence - exact) < 4 * result.log_evidence_stderr < 4 * largest_stderr
+
+
+def test_a_cauchy_prior_reaches_a_narrow_likelihood():
+    result = measure(sd=1e-3)
+    assert result.betas[result.num_stages - 1] == 1
+    assert_evidence(result, stats.cauchy.logpdf(3), 0.1)
+    assert result.samples.mean() == pytest.approx(3, abs=1e-4)
+    assert result.samples.std() == pytest.approx(1e-3, rel=0.05)
+    assert "log evidence" in repr(result)
+
+
+def test_a_likelihood_of_nan_counts_as_zero():
+    result = measure(lowest=3.0)
+    assert result.samples.min() > 3
+    exact = stats.cauchy.expect(lambda x: stats.norm.pdf(x - 3), lb=3)
+    assert_evidence(result, np.log(exact), 0.05)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"lowest": 1e30}, "zero or NaN at every draw"), ({"offset": np.inf}, r"\+inf")],
+)
+def test_invalid_likelihoods(settings, message):
+    with pytest.raises(js.SamplingError, match=message):
+        measure(**settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"lowest": 200.0, "sd": 1e3}, "Only .* draws of the prior"), ({"offset": -1e8}, "float64")],
+)
+def test_doubtful_likelihoods(settings, message):
+    with pytest.warns(js.SamplingWarning, match=message):
+        assert not measure(**settings).ok
+
+
+def test_moves_that_go_nowhere_are_reported():
+    kernel = js.mcmc.RandomWalk(1e-6)
+    with pytest.warns(js.SamplingWarning, match="hardly changed"):
+        js.smc.temper(KEY, wide(1), far_modes, kernel=kernel, num_particles=1000)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "message"),
+    [
+        ((wide(2),), {}, "a prior and a log_likelihood"),
+        ((wide(2), jnp.sin), {}, "log_likelihood must return"),
+        ((wide(2), far_modes), {"num_particles": 5}, "num_particles"),
+        ((wide(10**4), far_modes), {"num_particles": 10**8}, "GB"),
+        ((wide(2), far_modes), {"ess_share": 1.0}, "ess_share"),
+        ((wide(2), far_modes), {"kernel": js.mcmc.ParallelTempering()}, "outermost"),
+    ],
+)
+def test_bad_arguments(arguments, keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        js.smc.temper(KEY, *arguments, **keywords)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dimension", [1, 10])
+def test_the_weights_of_far_modes(dimension):
+    prior = wide(dimension)
+    result = js.smc.temper(KEY, prior, over(prior, far_modes), num_particles=100_000)
+    assert np.mean(result.samples[:, 0] > 0) == pytest.approx(0.8, abs=0.02)
+    assert_evidence(result, 0, 0.05)
+
+
+@pytest.mark.slow
+def test_a_curved_targets_evidence():
+    prior = wide(2)
+    result = js.smc.temper(KEY, prior, over(prior, hard_targets.banana), num_particles=100_000)
+    assert result.log_evidence == pytest.approx(hard_targets.BANANA_LOG_EVIDENCE, abs=0.05)
+
+
+@pytest.mark.slow
+def test_the_standard_error_covers_a_conjugate_regressions_evidence():
+    target = js.from_numpyro(hard_targets.conjugate_regression)
+    results = [js.smc.temper(key, target, num_particles=2000) for key in jax.random.split(KEY, 100)]
+    errors = np.array([run.log_evidence for run in results]) - hard_targets.REGRESSION_LOG_EVIDENCE
+    scores = errors / [run.log_evidence_stderr for run in results]
+    assert abs(scores.mean()) < 0.45
+    assert 0.72 < scores.std() < 1.3
+    assert_mean([run.samples["weights"] for run in results], hard_targets.REGRESSION_MEAN)
