@@ -15,7 +15,7 @@ import jaxsample as js
 from tests.helpers import KEY, assert_mean, compilations
 
 SHAPE = (64, 500)
-NORMAL = dist.Normal(0.0, 1.0)
+NORMAL, WIDE = dist.Normal(0.0, 1.0), dist.Normal(0.0, 5.0)
 captured = types.SimpleNamespace(shift=None)
 
 
@@ -33,10 +33,41 @@ def noise(function, mean):
 def chains(kernel):
     def run(key, shift):
         captured.shift = shift
-        result = js.mcmc.sample(key, shifted_normal, 0.0, kernel=kernel(), num_draws=SHAPE[1])
+        result = js.mcmc.sample(
+            key, shifted_normal, 0.0, kernel=kernel(), num_chains=SHAPE[0], num_draws=SHAPE[1]
+        )
         return jnp.where(result.ok, result.draws, jnp.nan)
 
     return Sampler(run)
+
+
+def enumerated(key, shift):
+    captured.shift, kernel = shift, js.mcmc.Enumeration(np.arange(-9, 15))
+    draws = js.mcmc.sample(key, shifted_normal, 0, kernel=kernel, num_draws=SHAPE[1]).draws
+    return draws.astype(jnp.result_type(shift))
+
+
+def blocked(key, shift):
+    captured.shift, kernel = shift, js.mcmc.Gibbs({"x": draw_x, "y": js.mcmc.RandomWalk()})
+    init = {"x": 0.0, "y": 0.0}
+    return js.mcmc.sample(key, two_normals, init, kernel=kernel, num_draws=SHAPE[1]).draws["x"]
+
+
+def draw_x(key, position):
+    return captured.shift + jax.random.normal(key)
+
+
+def two_normals(position):
+    return shifted_normal(position["x"]) + shifted_normal(position["y"])
+
+
+def tempered(key):
+    result = js.smc.temper(key, WIDE, over_wide, num_particles=200, kernel=js.mcmc.RandomWalk())
+    return types.SimpleNamespace(value=result.samples.mean())
+
+
+def over_wide(x):
+    return shifted_normal(x) - WIDE.log_prob(x)
 
 
 def inverted(key, shift):
@@ -277,6 +308,11 @@ SAMPLERS = {
     "MetropolisHastings": chains(
         lambda: js.mcmc.MetropolisHastings(lambda key, x: x + 2 * jax.random.normal(key))
     ),
+    "Gibbs": Sampler(blocked),
+    "Enumeration": Sampler(enumerated),
+    "Stretch": chains(js.mcmc.Stretch),
+    "ParallelTempering": chains(lambda: js.mcmc.ParallelTempering(WIDE, js.mcmc.RandomWalk(), 4)),
+    "temper": estimates(tempered),
 }
 
 

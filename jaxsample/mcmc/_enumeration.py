@@ -52,7 +52,7 @@ class Enumeration(Kernel):
                 require(values.astype(leaf.dtype) == values, f"values must fit in {leaf.dtype}.")
         return self
 
-    def default_warmup(self, position: PyTree, num_chains: int) -> int:
+    def default_warmup(self, dimension: int, num_chains: int) -> int:
         return _WARMUP
 
     def noise(self, key: Array, state: State) -> Array:

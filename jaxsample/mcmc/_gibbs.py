@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -25,6 +26,7 @@ from jaxsample.mcmc._kernel import (
     LogDensity,
     Report,
     State,
+    dimension_of,
     log_densities,
     require_nestable,
 )
@@ -66,6 +68,8 @@ class Gibbs(Kernel):
     updates: Any
     order: str = static(default="fixed")
     blocks: tuple[Names, ...] = dataclasses.field(init=False, metadata={"static": True})
+    # Each block's dimension, which `prepare` fills in.
+    sizes: tuple[int, ...] = dataclasses.field(init=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
         as_choice("order", self.order, ("fixed", "random"))
@@ -83,7 +87,8 @@ class Gibbs(Kernel):
             update if isinstance(update, Kernel) else ExactDraw.of(update, names)
             for names, update in self.updates.items()
         )
-        vars(self).update(blocks=tuple(self.updates), updates=tuple(updates))
+        blocks = tuple(self.updates)
+        vars(self).update(blocks=blocks, updates=tuple(updates), sizes=(0,) * len(blocks))
 
     @property
     def needs_target(self) -> bool:
@@ -97,9 +102,8 @@ class Gibbs(Kernel):
         self._require_match(target.centre)
         if any(not kernel.follows_target for _, kernel in self._kernels()):
             raise ValueError("List a Gibbs block's exact draws in the outer Gibbs instead.")
-        return self._with(
-            u if isinstance(u, Kernel) else u.constrained(target) for u in self.updates
-        )
+        updates = (u if isinstance(u, Kernel) else u.constrained(target) for u in self.updates)
+        return self._with(updates, self.sizes)
 
     def prepare(self, target: TracedFunction, position: PyTree) -> Self:
         self._require_match(position)
@@ -115,20 +119,20 @@ class Gibbs(Kernel):
             except (TypeError, ValueError) as error:
                 raise type(error)(f"In block {names!r}: {error}") from None
 
-        return self._with(map(prepared, self.blocks, self.updates))
+        sizes = tuple(dimension_of(part_of(position, names)) for names in self.blocks)
+        return self._with(map(prepared, self.blocks, self.updates), sizes)
 
-    def default_chains(self, position: PyTree) -> int:
-        own = (kernel.default_chains(part_of(position, names)) for names, kernel in self._kernels())
-        return max([super().default_chains(position), *own])
+    def default_chains(self, dimension: int) -> int:
+        own = (kernel.default_chains(size) for size, kernel in self._kernels())
+        return max([super().default_chains(dimension), *own])
 
-    def num_groups(self, position: PyTree, num_chains: int) -> int:
-        own = (k.num_groups(part_of(position, names), num_chains) for names, k in self._kernels())
-        return int(np.gcd.reduce([num_chains, *own]))
-
-    def default_warmup(self, position: PyTree, num_chains: int) -> int:
-        own = (
-            k.default_warmup(part_of(position, names), num_chains) for names, k in self._kernels()
+    def num_groups(self, dimension: int, num_chains: int) -> int:
+        return math.gcd(
+            num_chains, *(k.num_groups(size, num_chains) for size, k in self._kernels())
         )
+
+    def default_warmup(self, dimension: int, num_chains: int) -> int:
+        own = (kernel.default_warmup(size, num_chains) for size, kernel in self._kernels())
         return max([_DRAWS_WARMUP, *own])
 
     def init(self, target: LogDensity, positions: PyTree) -> GibbsState:
@@ -206,18 +210,18 @@ class Gibbs(Kernel):
         )
         return Report({}, () if self.follows_target else (lost,))
 
-    def _kernels(self) -> list[tuple[Names, Kernel]]:
-        pairs = zip(self.blocks, self.updates, strict=True)
-        return [(names, update) for names, update in pairs if isinstance(update, Kernel)]
+    def _kernels(self) -> list[tuple[int, Kernel]]:
+        pairs = zip(self.sizes, self.updates, strict=True)
+        return [(size, update) for size, update in pairs if isinstance(update, Kernel)]
 
     def _each(self, function: Callable[..., Any], *parts: tuple[Any, ...]) -> tuple[Any, ...]:
         """`function(*its parts, kernel)` for each block that has a kernel, and None for a draw."""
         rows = zip(*parts, self.updates, strict=True)
         return tuple(function(*row) if isinstance(row[-1], Kernel) else None for row in rows)
 
-    def _with(self, updates: Any) -> Self:
+    def _with(self, updates: Any, sizes: tuple[int, ...]) -> Self:
         changed = copy.copy(self)
-        vars(changed)["updates"] = tuple(updates)
+        vars(changed).update(updates=tuple(updates), sizes=sizes)
         return changed
 
     def _require_match(self, position: PyTree) -> None:

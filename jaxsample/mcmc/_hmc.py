@@ -61,7 +61,7 @@ class HMC(Kernel):
         require_real("HMC", position)
         return self
 
-    def default_warmup(self, position: PyTree, num_chains: int) -> int:
+    def default_warmup(self, dimension: int, num_chains: int) -> int:
         # Fewer chains learn less from each step, and pay less for it.
         return 160 * min(max(32 // num_chains, 1), 4)
 

@@ -71,14 +71,14 @@ class Kernel(Struct):
         """Refuse a target that does not suit, and trace the user's functions for one position."""
         return self
 
-    def default_chains(self, position: PyTree) -> int:
+    def default_chains(self, dimension: int) -> int:
         return default_num_chains()
 
-    def num_groups(self, position: PyTree, num_chains: int) -> int:
+    def num_groups(self, dimension: int, num_chains: int) -> int:
         """Chain i may depend on others of the same i % num_groups. Refuse a count that is unfit."""
         return num_chains
 
-    def default_warmup(self, position: PyTree, num_chains: int) -> int:
+    def default_warmup(self, dimension: int, num_chains: int) -> int:
         """How many warm-up steps to take when the user does not say."""
         return 1000
 

@@ -10,7 +10,7 @@ from jaxsample._core.functions import num_bytes
 from jaxsample._core.platform import free_memory, is_bare
 from jaxsample._core.problems import any_occurred
 from jaxsample.diagnostics._screen import SCREENED_DRAWS
-from jaxsample.mcmc._kernel import Kernel
+from jaxsample.mcmc._kernel import Kernel, dimension_of
 from jaxsample.mcmc._run import Run
 from jaxsample.mcmc._verdict import Verdict
 from jaxsample.targets import Target
@@ -46,7 +46,7 @@ def plan_lengths(
     """Fill in the lengths that were not given, and refuse a run that cannot be held."""
     may_grow = is_bare() and num_draws is None
     factor = 1 if may_grow else _FIXED_FACTOR
-    usual_warmup = kernel.default_warmup(target.centre, num_chains)
+    usual_warmup = kernel.default_warmup(dimension_of(target.centre), num_chains)
     retries = _MOST_WARMUP_RETRIES if may_grow and num_warmup is None else 0
     room = _draws_that_fit(target, num_chains)
     if num_warmup is None:

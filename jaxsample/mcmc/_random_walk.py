@@ -20,7 +20,6 @@ from jaxsample.mcmc._kernel import (
     Kernel,
     LogDensity,
     accept_or_reject,
-    dimension_of,
     log_densities,
 )
 from jaxsample.mcmc._metric import Metric, choose_kind, identity_metric, refitted
@@ -60,8 +59,8 @@ class RandomWalk(Kernel):
         require_real("RandomWalk", position)
         return self
 
-    def default_warmup(self, position: PyTree, num_chains: int) -> int:
-        return 600 + 200 * dimension_of(position)
+    def default_warmup(self, dimension: int, num_chains: int) -> int:
+        return 600 + 200 * dimension
 
     def init(self, target: LogDensity, positions: PyTree) -> FlatState:
         return FlatState(flatten(positions), log_densities(target, positions), Layout.of(positions))

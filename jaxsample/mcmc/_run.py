@@ -12,7 +12,7 @@ from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.platform import is_bare, tuned_jit
 from jaxsample._core.problems import SamplingError, any_occurred, blank_if, raise_if_invalid
 from jaxsample.mcmc import _programs as programs
-from jaxsample.mcmc._kernel import Kernel
+from jaxsample.mcmc._kernel import Kernel, dimension_of
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._verdict import Verdict, judge_run, screened_history
 from jaxsample.targets import Target
@@ -34,7 +34,7 @@ class Run:
     ) -> None:
         self._kernel, self._target, self._judged, self._loop = kernel, target, judged, loop
         self._num_chains, self._thin = num_chains, thin
-        self._num_groups = kernel.num_groups(target.centre, num_chains)
+        self._num_groups = kernel.num_groups(dimension_of(target.centre), num_chains)
         self._scattered = starts is None and self._num_groups == num_chains
         self._first, (self._warmup_key, self._draw_key), self._start_checks = programs.start(
             key, kernel, target.log_density, target.centre, starts, num_chains=num_chains

@@ -13,7 +13,7 @@ from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.problems import announce
 from jaxsample.diagnostics._quantities import named_leaves
 from jaxsample.mcmc._hmc import HMC
-from jaxsample.mcmc._kernel import Kernel
+from jaxsample.mcmc._kernel import Kernel, dimension_of
 from jaxsample.mcmc._lengths import plan_lengths, run_for
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._run import Run
@@ -111,7 +111,7 @@ def _resolve_starts(
 
 def _count_chains(num_chains: int | None, starts: PyTree, kernel: Kernel, target: Target) -> int:
     if starts is None:
-        default = kernel.default_chains(target.centre)
+        default = kernel.default_chains(dimension_of(target.centre))
         return as_count("num_chains", default if num_chains is None else num_chains)
     num_rows = jax.tree.leaves(starts)[0].shape[-1]
     if num_chains not in (None, num_rows):

@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 
 from jaxsample import random
 from jaxsample.mcmc._flat import Layout, flatten
-from jaxsample.mcmc._kernel import Kernel, LogDensity
+from jaxsample.mcmc._kernel import Kernel, LogDensity, dimension_of
 from jaxsample.mcmc._stragglers import start_groups, take_chains
 
 # Each try's radius: first the usual one, then ever smaller and larger ones, then `init` itself.
@@ -22,7 +22,7 @@ NUM_TRIES = len(_RADII)
 
 def scatter(key: Array, kernel: Kernel, target: LogDensity, centre: PyTree, num_chains: int) -> Any:
     """The kernel's state at starts around `centre`, redrawn where the density is zero or NaN."""
-    is_lone = kernel.num_groups(centre, num_chains) == num_chains
+    is_lone = kernel.num_groups(dimension_of(centre), num_chains) == num_chains
     groups = start_groups(num_chains) if is_lone else np.arange(num_chains)
     leaves, structure = jax.tree.flatten(centre)
     real = [leaf[..., None] for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]

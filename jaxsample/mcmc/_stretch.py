@@ -24,7 +24,6 @@ from jaxsample.mcmc._kernel import (
     Kernel,
     LogDensity,
     accept_or_reject,
-    dimension_of,
     log_densities,
 )
 from jaxsample.mcmc._stragglers import stragglers, take_chains
@@ -70,14 +69,14 @@ class Stretch(Kernel):
         require_real("Stretch", position)
         return self
 
-    def default_chains(self, position: PyTree) -> int:
-        return max(super().default_chains(position), 4 * _usual_size(dimension_of(position)))
+    def default_chains(self, dimension: int) -> int:
+        return max(super().default_chains(position), 4 * _usual_size(dimension))
 
-    def num_groups(self, position: PyTree, num_chains: int) -> int:
-        return _num_ensembles(dimension_of(position), num_chains)
+    def num_groups(self, dimension: int, num_chains: int) -> int:
+        return _num_ensembles(dimension, num_chains)
 
-    def default_warmup(self, position: PyTree, num_chains: int) -> int:
-        return 400 + 100 * dimension_of(position)
+    def default_warmup(self, dimension: int, num_chains: int) -> int:
+        return 400 + 100 * dimension
 
     def init(self, target: LogDensity, positions: PyTree) -> FlatState:
         return FlatState(flatten(positions), log_densities(target, positions), Layout.of(positions))

@@ -112,19 +112,20 @@ class ParallelTempering(Kernel):
         reference = as_free_reference("reference", self.reference, position)
         return self._with(reference=reference, kernel=self.kernel.prepare(target, position))
 
-    def default_chains(self, position: PyTree) -> int:
-        return self.kernel.default_chains(position)
+    def default_chains(self, dimension: int) -> int:
+        return self.kernel.default_chains(dimension)
 
-    def num_groups(self, position: PyTree, num_chains: int) -> int:
-        return self.kernel.num_groups(position, num_chains)
+    def num_groups(self, dimension: int, num_chains: int) -> int:
+        return self.kernel.num_groups(dimension, num_chains)
 
-    def default_warmup(self, position: PyTree, num_chains: int) -> int:
-        own = _WARMUP_PER_RUNG * self._num_rungs(position)
-        return max(own, self.kernel.default_warmup(position, num_chains))
+    def default_warmup(self, dimension: int, num_chains: int) -> int:
+        own = _WARMUP_PER_RUNG * self._num_rungs(dimension)
+        return max(own, self.kernel.default_warmup(dimension, num_chains))
 
     def init(self, target: LogDensity, positions: PyTree) -> TemperingState:
-        count, first = self._num_rungs(one_of(positions)), self.kernel.init(target, positions)
-        reference = as_free_reference("reference", self.reference, one_of(positions))
+        position, first = one_of(positions), self.kernel.init(target, positions)
+        count = self._num_rungs(dimension_of(position))
+        reference = as_free_reference("reference", self.reference, position)
         is_covered = log_densities(reference.log_prob, positions) > -jnp.inf
         return TemperingState(
             rungs=_repeated(positions, count - 1),
@@ -242,8 +243,8 @@ class ParallelTempering(Kernel):
         )
         return Report(outputs, (few_trips, uncovered))
 
-    def _num_rungs(self, position: PyTree) -> int:
-        return self.num_rungs or min(8 + math.ceil(5 * dimension_of(position) ** 0.5), 64)
+    def _num_rungs(self, dimension: int) -> int:
+        return self.num_rungs or min(8 + math.ceil(5 * dimension**0.5), 64)
 
     def _with(self, **fields: Any) -> Self:
         changed = copy.copy(self)

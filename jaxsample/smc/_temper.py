@@ -28,7 +28,7 @@ from jaxsample._core.struct import static
 from jaxsample._core.table import format_elements
 from jaxsample.diagnostics._quantities import named_leaves
 from jaxsample.mcmc import HMC, Kernel
-from jaxsample.mcmc._kernel import require_nestable
+from jaxsample.mcmc._kernel import dimension_of, require_nestable
 from jaxsample.mcmc._rounding import coarse_positions
 from jaxsample.smc._posterior import as_posterior
 from jaxsample.smc._stages import MOST_STAGES, Annealing, Population
@@ -112,9 +112,9 @@ def temper(
     position = posterior.prior.sample.output
     require_room("The particles", _WORKING_COPIES * size * num_bytes(position), "Use fewer.")
     kernel = kernel.prepare(posterior.log_likelihood, position)
-    kernel.num_groups(position, size)
+    kernel.num_groups(dimension_of(position), size)
     if max_moves is None:
-        max_moves = kernel.default_warmup(position, size) // 16
+        max_moves = kernel.default_warmup(dimension_of(position), size) // 16
     most = np.int32(as_count("max_moves", max_moves, maximum=2**20))
     job = Annealing(key, posterior.prior, posterior.log_likelihood, kernel, ess_share, most)
 

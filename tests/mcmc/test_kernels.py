@@ -5,12 +5,8 @@ import pytest
 from scipy import stats
 
 import jaxsample as js
+from tests.hard_targets import banana
 from tests.helpers import KEY, assert_follows, assert_mean, assert_moments, standard_normal
-
-
-def banana(position):
-    x, y = position
-    return -(x**2 * y**2 + x**2 + y**2 - 8 * x - 8 * y) / 2
 
 
 @pytest.mark.parametrize("kernel", [js.mcmc.HMC(), js.mcmc.RandomWalk()], ids=["HMC", "RandomWalk"])

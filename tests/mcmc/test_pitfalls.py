@@ -49,7 +49,8 @@ def test_a_position_too_large_for_float32_is_reported():
 
 
 def test_separate_modes_are_doubtful_and_the_run_stops_early():
-    with pytest.warns(js.SamplingWarning, match="(?s)separate modes.*doubling it did not help"):
+    message = "(?s)separate modes.*ParallelTempering.*smc.temper.*doubling it did not help"
+    with pytest.warns(js.SamplingWarning, match=message):
         result = js.mcmc.sample(KEY, modes(weight=0.8, distance=10.0), 0.0)
     assert not result.ok
     assert 0.1 < np.mean(result.draws > 0) < 0.9

@@ -15,7 +15,9 @@ ROOT = np.array([[0.01, 0, 0], [3, 0.5, 0], [-20, 10, 4]])
 
 def skewed(x):
     # The loop has no gradient.
-    white = jax.lax.while_loop(lambda v: v[0] > np.inf, lambda v: v, np.linalg.inv(ROOT) @ (x - MEAN))
+    white = jax.lax.while_loop(
+        lambda v: v[0] > np.inf, lambda v: v, np.linalg.inv(ROOT) @ (x - MEAN)
+    )
     return standard_normal(white)
 
 
