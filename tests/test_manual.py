@@ -13,7 +13,17 @@ import jaxsample as js
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    ["control", "decoding", "diffusion", "direct", "estimates", "filters", "gradients", "robots"],
+    [
+        "control",
+        "decoding",
+        "diffusion",
+        "direct",
+        "estimates",
+        "filters",
+        "gradients",
+        "hard-targets",
+        "robots",
+    ],
 )
 def test_a_pages_code_runs_and_is_ok(page):
     text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(encoding="utf-8")

@@ -166,7 +166,7 @@ class Latent(Struct):
 
 
 def _draw_shape(distribution: Any) -> Shape | None:
-    parts = [getattr(distribution, name, None) for name in ("batch_shape", "event_shape")]
+    parts: list[Any] = [getattr(distribution, f"{kind}_shape", None) for kind in ("batch", "event")]
     if not all(isinstance(part, tuple) and all(isinstance(n, int) for n in part) for part in parts):
         return None
     return sum(parts, ())

@@ -70,7 +70,7 @@ class Stretch(Kernel):
         return self
 
     def default_chains(self, dimension: int) -> int:
-        return max(super().default_chains(position), 4 * _usual_size(dimension))
+        return max(super().default_chains(dimension), 4 * _usual_size(dimension))
 
     def num_groups(self, dimension: int, num_chains: int) -> int:
         return _num_ensembles(dimension, num_chains)
