@@ -198,7 +198,7 @@ def steered(key, shift):
 
 
 def minimized(key):
-    found = js.control.minimize(key, lambda x: -shifted_normal(x), 0.0, tolerance=1e-3)
+    found = js.control.minimize(key, lambda x: -shifted_normal(x), 1.0, tolerance=1e-3)
     return types.SimpleNamespace(value=found.x)
 
 

@@ -1,11 +1,11 @@
-"""Real positions as one matrix, dimension x chain, for kernels that do linear algebra."""
+"""Positions as one matrix, dimension x chain."""
 
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, PyTree, Shaped
 
 from jaxsample._core.struct import Struct, static
 
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
         leaves, structure = jax.tree.flatten(positions)
         return cls(structure, tuple((leaf.shape[:-1], leaf.dtype) for leaf in leaves))
 
-    def unflatten(self, matrix: Matrix) -> PyTree:
+    def unflatten(self, matrix: Shaped[Array, "dimension chain"]) -> PyTree:
         leaves, start = [], 0
         for shape, dtype in self.leaves:
             stop = start + math.prod(shape)
@@ -42,7 +42,7 @@ class FlatState(Struct):
         return self.layout.unflatten(self.flat)
 
 
-def flatten(positions: PyTree) -> Matrix:
+def flatten(positions: PyTree) -> Shaped[Array, "dimension chain"]:
     leaves = jax.tree.leaves(positions)
     return jnp.concatenate([leaf.reshape(-1, leaf.shape[-1]) for leaf in leaves])
 

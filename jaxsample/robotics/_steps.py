@@ -59,7 +59,7 @@ class Steps(Struct):
         # The mean of an arc, as one landmark leaves, lies where the robot cannot be.
         distances = jnp.hypot(*(state.cloud[:2] - place.mean[:2, None]))
         is_hollow = distances.min() > state.cell_size / 2
-        poses = jnp.stack([place.mean, state.cloud[:, distances.argmin()]])
+        poses = jnp.stack([place.mean, state.cloud[:, state.log_weights.argmax()]])
         fit = jnp.maximum(*jax.vmap(self.sensing.fit, (None, 0))(observation, poses))
         fit = fit.astype(probability.dtype)
         rate = 1 / jnp.where(updated, jnp.minimum(state.num_updates, MEMORY), MEMORY)

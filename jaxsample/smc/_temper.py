@@ -126,9 +126,7 @@ def temper(
                 loop.plan(1)
                 population = loop.run("Tempering", lambda at, *_: _advance(job, at), population, 1)
     else:
-        population = lax.while_loop(
-            lambda at: ~at.is_done, lambda at: _advance(job, at), population
-        )
+        population = _advance_to_end(job, population)
     result = _finish(population, posterior.constrain, checks)
     announce(result)
     return result
@@ -156,6 +154,11 @@ def _begin(job: Annealing, size: int) -> tuple[Population, tuple[Problem, ...]]:
 @tuned_jit(batch_size=lambda job, population: len(population.log_likelihoods))
 def _advance(job: Annealing, population: Population) -> Population:
     return job.advance(population)
+
+
+@tuned_jit()
+def _advance_to_end(job: Annealing, population: Population) -> Population:
+    return lax.while_loop(lambda at: ~at.is_done, job.advance, population)
 
 
 @tuned_jit(runs_briefly=True)

@@ -122,7 +122,8 @@ def test_gradients_in_a_parameter_and_a_bound():
 @pytest.mark.parametrize("method", ["plain", "antithetic"])
 def test_constant_linear_and_peaked_functions_are_no_false_alarm(method):
     def f(x):
-        return jnp.stack([1.0, x, 3 * x + 1, jnp.exp(-((x / 0.01) ** 2))])
+        lines = np.array([1, 0, 1, 0]) + np.array([0, 1, 3, 0]) * x
+        return lines + np.array([0, 0, 0, 1]) * jnp.exp(-((x / 0.01) ** 2))
 
     result = js.estimate.integrate(KEY, f, -1, 1, 100_000, method)
     assert (abs(result.value - np.array([2, 0, 2, 0.01 * np.pi**0.5])) <= 4 * result.stderr).all()

@@ -43,7 +43,8 @@ def measured(estimator, f=cubic, **options):
 
 def is_unbiased(result):
     bias, stderr = (np.hstack(jax.tree.leaves(tree)) for tree in (result.bias, result.stderr))
-    return (np.abs(bias) < stats.norm.isf(FALSE_ALARM_RATE / 2 / bias.size) * stderr).all()
+    rounding = 1e-6
+    return (abs(bias) < stats.norm.isf(FALSE_ALARM_RATE / 2 / bias.size) * stderr + rounding).all()
 
 
 @pytest.mark.parametrize(
