@@ -75,6 +75,16 @@ class HMC(Kernel):
             ) from error
         return HMCState(flatten(positions), log_density, Layout.of(positions), gradient)
 
+    def rescale(
+        self, target: LogDensity, state: HMCState, base: LogDensity, factor: Array
+    ) -> HMCState:
+        log_density, gradient = jax.tree.map(
+            lambda old, fixed: (fixed + factor * (old - fixed)).astype(old.dtype),
+            (state.log_density, state.gradient),
+            _value_and_gradient(base, state.position),
+        )
+        return state.replace(log_density=log_density, gradient=gradient)
+
     def init_tuning(self, state: HMCState) -> HMCTuning:
         return HMCTuning.initial(state.flat, self.metric, self.max_leapfrog_steps)
 

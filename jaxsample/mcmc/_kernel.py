@@ -86,6 +86,10 @@ class Kernel(Struct):
         """The state at `positions`. Call it again when the target changes."""
         return State(positions, log_densities(target, positions))
 
+    def rescale(self, target: LogDensity, state: Any, base: LogDensity, factor: Array) -> Any:
+        """`init` for a target that is `factor` times as far from a cheap `base` as the state's."""
+        return self.init(target, state.position)
+
     def init_tuning(self, state: Any) -> Any:
         """What `adapt` learns. It is kept apart from the state, so that it survives `init`."""
         return None

@@ -26,16 +26,20 @@ _OCTAVES, _BISECTIONS = 120, 14
 _CORRELATION, _LAST_CORRELATION = 0.5, 0.05
 # A kernel adapts as it would at this share of warm-up: settled, and still refitting.
 _PROGRESS = 0.55
+# Likelihoods are read back from the kernel's state, which magnifies its rounding as the power
+# grows. Past this factor in one stage they are evaluated afresh.
+_MOST_GROWTH = 4
 
 
 class Population(Struct):
     """Equally weighted particles at the power `beta`.
 
     Attributes:
+        state: the kernel's, at that power.
         stuckness: the highest correlation that a stage's moves have left.
     """
 
-    positions: PyTree
+    state: Any
     log_likelihoods: Array
     tuning: Any
     evidence: Evidence
@@ -57,14 +61,11 @@ class Annealing(Struct):
 
     def begin(self, size: int) -> tuple[Population, tuple[Problem, ...]]:
         positions = draw_batch(self.prior.sample, random.fold_in(self.key, 0), size, axis=-1)
-        log_likelihoods = log_densities(self.log_likelihood, positions)
-        # Rounding may put a draw on a bound, where it has no position.
-        is_inside = log_densities(self.prior.log_prob, positions) > -jnp.inf
-        log_likelihoods = jnp.where(is_inside, log_likelihoods, -jnp.inf)
+        log_likelihoods = self._log_likelihoods(positions)
         zero, count = jnp.zeros((), log_likelihoods.dtype), jnp.zeros((), np.int32)
         state = self.kernel.init(self._at(zero + 1), positions)
         population = Population(
-            positions=positions,
+            state=state,
             log_likelihoods=log_likelihoods,
             tuning=self.kernel.init_tuning(state),
             evidence=Evidence.start(size, zero.dtype),
@@ -79,19 +80,18 @@ class Annealing(Struct):
 
     def advance(self, at: Population) -> Population:
         resample_key, move_key = random.split(random.fold_in(self.key, at.num_stages + 1))
-        top, size = at.log_likelihoods.max(), len(at.log_likelihoods)
-        beta = self._next_beta(at.log_likelihoods - top, at.beta)
-        rise = beta - at.beta
-        log_weights = rise * (at.log_likelihoods - top)
-        ancestors = ancestors_of(resample_key, log_weights, size)
+        beta, log_likelihoods, state = self._raised(at)
+        rise, top = beta - at.beta, log_likelihoods.max()
+        log_weights = rise * (log_likelihoods - top)
+        ancestors = ancestors_of(resample_key, log_weights, len(log_weights))
         banked, families = at.evidence.lineage(log_weights, ancestors)
         evidence = at.evidence.plus(rise * top + weights.log_mean(log_weights))
-        positions, before = stored(pick((at.positions, at.log_likelihoods), ancestors))
-        positions, after, tuning, count, correlation = self._moved(
-            move_key, beta, positions, before, at.tuning
+        state, before = stored(pick((state, log_likelihoods), ancestors))
+        state, after, tuning, count, correlation = self._moved(
+            move_key, beta, state, before, at.tuning
         )
         return Population(
-            positions=positions,
+            state=state,
             log_likelihoods=after,
             tuning=tuning,
             evidence=evidence.replace(banked_variance=banked, families=families),
@@ -106,8 +106,33 @@ class Annealing(Struct):
     def _at(self, beta: Array) -> Tempered:
         return Tempered(self.prior.log_prob, self.log_likelihood, 1.0, beta)
 
-    def _next_beta(self, relative: Array, beta: Array) -> Array:
+    def _log_likelihoods(self, positions: PyTree) -> Array:
+        # Rounding may put a draw on a bound, where it has no position.
+        is_inside = log_densities(self.prior.log_prob, positions) > -jnp.inf
+        return jnp.where(is_inside, log_densities(self.log_likelihood, positions), -jnp.inf)
+
+    def _raised(self, at: Population) -> tuple[Array, Array, Any]:
+        """The next power, the log likelihoods, and the kernel's state at that power."""
+        beta = self._next_beta(at.log_likelihoods, at.beta)
+
+        def rescaled() -> tuple[Array, Array, Any]:
+            prior, growth = self.prior.log_prob, beta / at.beta
+            return (
+                beta,
+                at.log_likelihoods,
+                self.kernel.rescale(self._at(beta), at.state, prior, growth),
+            )
+
+        def afresh() -> tuple[Array, Array, Any]:
+            exact = self._log_likelihoods(at.state.position)
+            beta = self._next_beta(exact, at.beta)
+            return beta, exact, self.kernel.init(self._at(beta), at.state.position)
+
+        return lax.cond(beta <= _MOST_GROWTH * at.beta, rescaled, afresh)
+
+    def _next_beta(self, log_likelihoods: Array, beta: Array) -> Array:
         """Particles with no likelihood are lost at any rise, so they do not count."""
+        relative = log_likelihoods - log_likelihoods.max()
         wanted, room = self.ess_share * (relative > -jnp.inf).sum(), 1 - beta
 
         def is_allowed(octave: Array) -> Array:
@@ -122,7 +147,7 @@ class Annealing(Struct):
         return jnp.where(is_allowed(jnp.zeros_like(beta)), 1, risen)
 
     def _moved(
-        self, key: Array, beta: Array, positions: PyTree, before: Array, tuning: Any
+        self, key: Array, beta: Array, state: Any, before: Array, tuning: Any
     ) -> tuple[Any, ...]:
         kernel, target = self.kernel, self._at(beta)
         allowed = jnp.where(beta < 1, _CORRELATION, _LAST_CORRELATION)
@@ -133,27 +158,15 @@ class Annealing(Struct):
                 kernel.noise(random.fold_in(key, count), state), target, state, tuning
             )
             tuning = kernel.adapt(tuning, state, info, jnp.float32(_PROGRESS))
-            after = log_densities(self.log_likelihood, state.position)
-            return (
-                state,
-                after,
-                tuning,
-                count + 1,
-                _correlation(before, after, info.acceptance),
-            )
+            gains = state.log_density - log_densities(self.prior.log_prob, state.position)
+            after = (gains / beta).astype(before.dtype)
+            return state, after, tuning, count + 1, _correlation(before, after, info.acceptance)
 
-        state, *rest = lax.while_loop(
+        return lax.while_loop(
             lambda carry: (carry[-1] > allowed) & (carry[-2] < self.max_moves),
             move,
-            (
-                kernel.init(target, positions),
-                before,
-                kernel.refresh(tuning),
-                jnp.int32(0),
-                jnp.ones_like(beta),
-            ),
+            (state, before, kernel.refresh(tuning), jnp.int32(0), jnp.ones_like(beta)),
         )
-        return state.position, *rest
 
 
 def _correlation(before: Array, after: Array, acceptance: Array) -> Array:

@@ -80,7 +80,7 @@ def temper(
     *,
     num_particles: int = 10_000,
     kernel: Kernel | None = None,
-    ess_share: ArrayLike = 0.8,
+    ess_share: ArrayLike = 0.9,
     max_moves: int | None = None,
     progress: bool | None = None,
 ) -> Tempering:
@@ -187,10 +187,10 @@ def _finish(at: Population, constrain: TracedFunction, checks: tuple[Problem, ..
             "and the evidence may be off. Raise max_moves, or use another kernel.",
         ),
         coarse_density(at.log_likelihoods),
-        coarse_positions(at.positions),
+        coarse_positions(at.state.position),
     )
     is_invalid = jnp.asarray(any_occurred(check for check in checks if check.invalidates))
     outputs = blank_if(
-        is_invalid, (jax.vmap(constrain, -1)(at.positions), at.evidence.total, stderr)
+        is_invalid, (jax.vmap(constrain, -1)(at.state.position), at.evidence.total, stderr)
     )
     return Tempering(checks, *outputs, at.betas, at.num_stages, at.num_moves, size)  # type: ignore[call-arg]

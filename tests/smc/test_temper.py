@@ -48,6 +48,15 @@ def test_a_likelihood_of_nan_counts_as_zero():
     assert_evidence(result, np.log(exact), 0.05)
 
 
+def test_a_huge_finite_penalty_does_not_round_the_likelihood_away():
+    def likelihood(x):
+        return jnp.where(x > 0, dist.Normal(x, 0.1).log_prob(1.0), -1e20)
+
+    result = js.smc.temper(KEY, dist.Normal(), likelihood)
+    assert_evidence(result, stats.norm.logpdf(1, scale=1.01**0.5), 0.05)
+    assert result.samples.std() == pytest.approx(101**-0.5, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [({"lowest": 1e30}, "zero or NaN at every draw"), ({"offset": np.inf}, r"\+inf")],
