@@ -25,7 +25,7 @@ from benchmarks.harness import (
 SIDE, LATTICES, SWEEPS, TEMPERATURE, ENERGY = 64, 64, 500, 3.0, -0.8173
 WALKERS, DIMENSION, WARMUP, STEPS, THIN = 1024, 10, 1000, 3000, 10
 _ROOT = np.float32(np.random.default_rng(1000).standard_normal((DIMENSION, DIMENSION)))
-PARTICLES, REPEATS = 1000, 40
+PARTICLES, REPEATS = 1000, 100
 # BlackJAX's share of the ESS, moves in a stage, leapfrog steps and step size.
 PEER_SETTINGS = ((0.5, 3, 3, 0.5), (0.8, 1, 3, 0.5), (0.9, 1, 3, 0.5), (0.9, 1, 2, 0.7))
 
