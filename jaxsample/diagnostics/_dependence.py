@@ -15,6 +15,8 @@ def design_effect(chains: Chains, num_groups: int) -> Float[Array, ""]:
     what the spread of their own chains' means would give by chance (Kish, 1965).
     """
     num_chains, num_draws = chains.shape
+    if num_groups >= num_chains:
+        return jnp.ones(())
     num_batches = min(-(-_FEWEST_MEANS // num_groups), num_draws)
     length, size = num_draws // num_batches, num_chains // num_groups
     kept = chains[:, : num_batches * length].reshape(size, num_groups, num_batches, length)

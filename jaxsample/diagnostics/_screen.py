@@ -76,8 +76,7 @@ def _screen_quantity(
     sizes = jax.vmap(_ess)(jnp.stack([some, some < _TAIL_SCORE, some > -_TAIL_SCORE]))
     sizes *= len(halves) / len(some)
     sizes = sizes if num_draws > 1 else jnp.full_like(sizes, num_chains)
-    if num_groups not in (None, num_chains):
-        sizes /= design_effect(scores[:, 1:], num_groups or num_chains)
+    sizes /= design_effect(scores[:, 1:], num_groups or num_chains)
     mean_square = jnp.mean(halves**2)
 
     def compare(anchor: Array, means: Array) -> tuple[Array, Effect | None, Effect, Effect]:

@@ -132,10 +132,9 @@ def _row(
     bulk, folded = normal_scores(halves, ordered), folded_scores(halves, ordered)
     row["ess_bulk"] = effective_size(bulk)
     row["rhat"] = jnp.maximum(scale_reduction(bulk), scale_reduction(folded))
-    if num_groups < len(chains):
-        effect = design_effect(deviations, num_groups)
-        row |= {name: row[name] / effect for name in ("ess_bulk", "ess_tail")}
-        row["mcse"] *= jnp.sqrt(effect)
+    effect = design_effect(deviations, num_groups)
+    row |= {name: row[name] / effect for name in ("ess_bulk", "ess_tail")}
+    row["mcse"] *= jnp.sqrt(effect)
     if membership is not None:
         row["nested_rhat"] = jnp.maximum(
             nested_scale_reduction(bulk, membership), nested_scale_reduction(folded, membership)

@@ -16,6 +16,7 @@ from jaxsample._core.problems import Checked, Problem, announce, any_occurred, d
 from jaxsample._core.struct import static
 from jaxsample._core.table import format_table
 from jaxsample.diagnostics import summary
+from jaxsample.diagnostics._dependence import design_effect
 from jaxsample.diagnostics._ess import mean_ess
 from jaxsample.diagnostics._quantities import Label, leaves_of, map_stacked, names_of, stack
 from jaxsample.diagnostics._ranks import quantile, sort
@@ -114,7 +115,7 @@ def cross_check(
         if not any_occurred([unconverged]):
             break
 
-    mean, sd, nuts_mean, nuts_sd, z, our_ess = _compare(ours, theirs)
+    mean, sd, nuts_mean, nuts_sd, z, our_ess = _compare(ours, theirs, result.num_groups)
     threshold = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / z.size / 2)
     sizes_of_z = np.nan_to_num(np.abs(z), nan=np.inf)
     worst, statistic = np.unravel_index(sizes_of_z.argmax(), z.shape)
@@ -187,12 +188,14 @@ def _convergence(draws: PyTree, diverged: Array) -> Problem:
     )
 
 
-@tuned_jit(runs_briefly=True)
-def _compare(ours: PyTree, theirs: PyTree) -> tuple[Array, ...]:
-    return map_stacked(_compare_quantity, stack(ours), stack(theirs))
+@tuned_jit(runs_briefly=True, static_argnums=2)
+def _compare(ours: PyTree, theirs: PyTree, num_groups: int) -> tuple[Array, ...]:
+    return map_stacked(
+        lambda *pair: _compare_quantity(*pair, num_groups), stack(ours), stack(theirs)
+    )
 
 
-def _compare_quantity(ours: Array, theirs: Array) -> tuple[Array, ...]:
+def _compare_quantity(ours: Array, theirs: Array, num_groups: int) -> tuple[Array, ...]:
     """Each statistic is the mean of a function of the draws, with its variance pooled over both."""
     origin = theirs[0, 0]
     ours, theirs = ours - origin, theirs - origin
@@ -203,13 +206,16 @@ def _compare_quantity(ours: Array, theirs: Array) -> tuple[Array, ...]:
         above = [draws > quantile(ordered, probability) for probability in _PROBABILITIES]
         return jnp.stack([draws / unit, ((draws - ordered.mean()) / unit) ** 2, *above])
 
+    def our_ess(values: Array) -> Array:
+        return mean_ess(values) / design_effect(values, num_groups)
+
     def score(first: Array, second: Array) -> Array:
         variance = jnp.concatenate([first.ravel(), second.ravel()]).var()
-        error = jnp.sqrt(variance * (1 / mean_ess(first) + 1 / mean_ess(second)))
+        error = jnp.sqrt(variance * (1 / our_ess(first) + 1 / mean_ess(second)))
         return jnp.where(variance == 0, 0, (first.mean() - second.mean()) / error)
 
     # Such as the diagonal of a correlation matrix, which varies only by rounding.
     is_constant = unit <= 16 * np.finfo(ordered.dtype).eps * jnp.abs(origin)
     z = jnp.where(is_constant, 0, jax.vmap(score)(functions(ours), functions(theirs)))
     moments = (ours.mean() + origin, ours.std(), theirs.mean() + origin, theirs.std())
-    return *moments, z, jnp.where(is_constant, ours.size, mean_ess(ours))
+    return *moments, z, jnp.where(is_constant, ours.size, our_ess(ours))

@@ -12,6 +12,7 @@ from jaxsample import random
 from jaxsample._core.arguments import as_count, is_concrete, require
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.loop import read_row, write_row
+from jaxsample._core.problems import Problem, invalid
 from jaxsample.mcmc._flat import Layout, flatten
 from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, State, log_densities
 
@@ -55,6 +56,12 @@ class Enumeration(Kernel):
     def default_warmup(self, dimension: int, num_chains: int) -> int:
         return _WARMUP
 
+    def check(self, state: State) -> tuple[Problem, ...]:
+        flat = flatten(state.position).ravel()
+        is_listed = jnp.isin(flat, jnp.asarray(self.values).astype(flat.dtype))
+        message = "A start, or a draw of the prior, is {value}, which Enumeration does not list."
+        return (invalid(~is_listed.all(), message, value=flat[is_listed.argmin()]),)
+
     def noise(self, key: Array, state: State) -> Array:
         return key
 
@@ -75,8 +82,10 @@ class Enumeration(Kernel):
             gumbels = random.gumbel(random.fold_in(noise, index), scores.shape, scores.dtype)
             top = scores.max(0)
             best = (jnp.where(scores == top, 0, scores - top) + gumbels).argmax(0)
-            is_possible = top > -jnp.inf
-            row = jnp.where(is_possible, values[best], read_row(flat, index))
+            # A reference may give a value that is not listed. No move leads there, so none leaves.
+            old = read_row(flat, index)
+            is_possible = (top > -jnp.inf) & (old == values[:, None]).any(0)
+            row = jnp.where(is_possible, values[best], old)
             chosen = jnp.take_along_axis(scores, best[None], 0)[0]
             return write_row(flat, index, row), jnp.where(is_possible, chosen, log_density)
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
@@ -29,7 +30,7 @@ def with_part(position: PyTree, names: Names, part: PyTree) -> PyTree:
 
 
 class ExactDraw(Struct):
-    """`draw(key, position)` gives the new position, whole."""
+    """`draw(key, position)` gives the new position, whole, and whether the draw was kept."""
 
     draw: Callable[[Array, PyTree], PyTree]
     own: Callable[[Array, PyTree], PyTree] | None
@@ -49,7 +50,7 @@ class ExactDraw(Struct):
         draw = trace_sampler(f"the draw of {self.names!r}", self.draw, position)
         return self.replace(draw=draw, own=None)
 
-    def apply(self, key: Array, positions: PyTree) -> PyTree:
+    def apply(self, key: Array, positions: PyTree) -> tuple[PyTree, Array]:
         keys = neighbouring_keys(key, jax.tree.leaves(positions)[0].shape[-1])
         assert isinstance(self.draw, TracedFunction), "Call prepare first."
         return stored(vmap_last(with_fast_functions(self.draw), (True, True), keys, positions))
@@ -66,21 +67,43 @@ class _Block(Struct):
         return cast_like(new, old)
 
 
-def _replaced(block: _Block, key: Array, position: PyTree) -> PyTree:
-    return with_part(position, block.names, block(key, position))
+def _replaced(block: _Block, key: Array, position: PyTree) -> tuple[PyTree, Array]:
+    return with_part(position, block.names, block(key, position)), jnp.array(True)
 
 
-def _constrained(block: _Block, target: Target, key: Array, position: PyTree) -> PyTree:
+def _constrained(
+    block: _Block, target: Target, key: Array, position: PyTree
+) -> tuple[PyTree, Array]:
     if not target.constrain.program.jaxpr.eqns:
         return _replaced(block, key, position)
-    values = target.constrain(position)
-    values = with_part(values, block.names, block(key, values))
-    free = target.source.unconstrain(target, values, "The draw")
-    if not target.source.BOUNDS_MAY_MOVE:
-        free = with_part(position, block.names, part_of(free, block.names))
-    # Rounding may put a draw on its bound, which has no unconstrained value. A NaN is kept.
-    is_on_bound = _is_finite(part_of(values, block.names)) & ~_is_finite(free)
-    return jax.tree.map(lambda old, new: jnp.where(is_on_bound, old, new), position, free)
+    values, names = target.constrain(position), block.names
+
+    def position_with(part: PyTree) -> PyTree:
+        free = target.source.unconstrain(target, with_part(values, names, part), "The draw")
+        if target.source.BOUNDS_MAY_MOVE:
+            return free
+        return with_part(position, names, part_of(free, names))
+
+    drawn = block(key, values)
+    # Rounding may put a draw on its bound, which has no unconstrained value.
+    inside = position_with(jax.tree.map(_nudged, drawn, part_of(values, names)))
+    free = position_with(drawn)
+    free = _either(_is_finite(free), free, inside)
+    # Rejecting what is beyond the bound is a Metropolis step. A NaN is kept, to be reported.
+    is_kept = _is_finite(free) | ~_is_finite(drawn)
+    return _either(is_kept, free, position), is_kept
+
+
+def _nudged(value: Array, toward: Array) -> Array:
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        return value
+    limits = np.finfo(value.dtype)
+    reach = jnp.maximum(2 * limits.eps * abs(value), limits.tiny / limits.eps)
+    return value + jnp.clip(toward - value, -reach, reach)
+
+
+def _either(condition: Array, first: PyTree, second: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
 
 def _is_finite(tree: PyTree) -> Array:

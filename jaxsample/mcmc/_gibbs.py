@@ -1,6 +1,5 @@
 """Gibbs sampling (Geman and Geman, 1984), with any kernel on a block."""
 
-import copy
 import dataclasses
 import functools
 import math
@@ -70,6 +69,7 @@ class Gibbs(Kernel):
     blocks: tuple[Names, ...] = dataclasses.field(init=False, metadata={"static": True})
     # Each block's dimension, which `prepare` fills in.
     sizes: tuple[int, ...] = dataclasses.field(init=False, metadata={"static": True})
+    is_memoryless = True
 
     def __post_init__(self) -> None:
         as_choice("order", self.order, ("fixed", "random"))
@@ -103,7 +103,7 @@ class Gibbs(Kernel):
         if any(not kernel.follows_target for _, kernel in self._kernels()):
             raise ValueError("List a Gibbs block's exact draws in the outer Gibbs instead.")
         updates = (u if isinstance(u, Kernel) else u.constrained(target) for u in self.updates)
-        return self._with(updates, self.sizes)
+        return self._with(updates=tuple(updates))
 
     def prepare(self, target: TracedFunction, position: PyTree) -> Self:
         self._require_match(position)
@@ -120,7 +120,7 @@ class Gibbs(Kernel):
                 raise type(error)(f"In block {names!r}: {error}") from None
 
         sizes = tuple(dimension_of(part_of(position, names)) for names in self.blocks)
-        return self._with(map(prepared, self.blocks, self.updates), sizes)
+        return self._with(updates=tuple(map(prepared, self.blocks, self.updates)), sizes=sizes)
 
     def default_chains(self, dimension: int) -> int:
         own = (kernel.default_chains(size) for size, kernel in self._kernels())
@@ -157,12 +157,14 @@ class Gibbs(Kernel):
 
         def update_block(index: int, position: PyTree, moves: tuple) -> tuple[PyTree, tuple]:
             update, names = self.updates[index], self.blocks[index]
-            if not isinstance(update, Kernel):
-                return update.apply(noises[index], position), moves
-            given, part = _block(target, position, names)
-            moved = update.move(noises[index], given, update.init(given, part), tuning[index])
-            moves = (*moves[:index], moved, *moves[index + 1 :])
-            return with_part(position, names, moved[0].position), moves
+            if isinstance(update, Kernel):
+                given, part = _block(target, position, names)
+                moved = update.move(noises[index], given, update.init(given, part), tuning[index])
+                position = with_part(position, names, moved[0].position)
+            else:
+                position, is_kept = update.apply(noises[index], position)
+                moved = None, Info(is_kept.astype(state.log_density.dtype), None)
+            return position, (*moves[:index], moved, *moves[index + 1 :])
 
         sweep = [functools.partial(update_block, index) for index in range(len(noises))]
 
@@ -182,8 +184,8 @@ class Gibbs(Kernel):
                 (state.position, blank),
             )
         log_density = log_densities(target, position)
-        infos = [move[1] for move in moves if move is not None]
-        rates = [jnp.ones_like(log_density), *(info.acceptance for info in infos)]
+        infos = [info for _, info in moves]
+        rates = [info.acceptance for info in infos]
         flags = [info.diverged for info in infos if info.diverged is not None]
         diverged = functools.reduce(jnp.logical_or, flags) if flags else None
         info = GibbsInfo(functools.reduce(jnp.minimum, rates), diverged, moves)
@@ -194,6 +196,11 @@ class Gibbs(Kernel):
 
     def refresh(self, tuning: Any) -> Any:
         return self._each(lambda own, kernel: kernel.refresh(own), tuning)
+
+    def restart(self, state: GibbsState, earlier: Array) -> GibbsState:
+        """Whole chains move, by the rule of a block that has its own."""
+        own = (k.restart for _, k in self._kernels() if type(k).restart is not Kernel.restart)
+        return next(own, super().restart)(state, earlier)
 
     def check(self, state: GibbsState) -> tuple[Problem, ...]:
         checks = self._each(lambda first, kernel: kernel.check(first), state.firsts)
@@ -218,11 +225,6 @@ class Gibbs(Kernel):
         """`function(*its parts, kernel)` for each block that has a kernel, and None for a draw."""
         rows = zip(*parts, self.updates, strict=True)
         return tuple(function(*row) if isinstance(row[-1], Kernel) else None for row in rows)
-
-    def _with(self, updates: Any, sizes: tuple[int, ...]) -> Self:
-        changed = copy.copy(self)
-        vars(changed).update(updates=tuple(updates), sizes=sizes)
-        return changed
 
     def _require_match(self, position: PyTree) -> None:
         if not isinstance(position, dict):

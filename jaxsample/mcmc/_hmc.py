@@ -49,6 +49,7 @@ class HMC(Kernel):
     target_acceptance: float | Array = 0.85
     metric: str | None = static(default=None)
     max_leapfrog_steps: int = static(default=1024)
+    is_memoryless = True
 
     def __post_init__(self) -> None:
         if is_concrete(self.target_acceptance) and not 0 < self.target_acceptance < 1:

@@ -1,6 +1,7 @@
 """The protocol that every kernel follows. Kernels act on all chains at once, and every leaf of a
 position, a state or an info ends in the chain axis."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -61,7 +62,7 @@ class Kernel(Struct):
     @property
     def is_memoryless(self) -> bool:
         """Whether `init` can rebuild its state from the positions, as nesting needs."""
-        return True
+        return type(self).init is Kernel.init
 
     def with_constraints(self, target: Target) -> Self:
         """Before `prepare`: move settings that are in the user's values to unconstrained space."""
@@ -130,7 +131,14 @@ class Kernel(Struct):
         position = one_of(state.position)
         traced = trace_function("target", target, position)
         require_scalar("target", traced)
-        return _step(as_key(key), self.prepare(traced, position), traced, state, tuning)
+        kernel = self.with_constraints(target) if isinstance(target, Target) else self
+        return _step(as_key(key), kernel.prepare(traced, position), traced, state, tuning)
+
+    def _with(self, **fields: Any) -> Self:
+        """`replace` for fields that are already in the form that `__post_init__` gives."""
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        return changed
 
 
 def log_densities(target: LogDensity, positions: PyTree) -> Float[Array, " chain"]:
@@ -146,7 +154,10 @@ def require_nestable(name: str, kernel: Any, is_tempered: bool) -> None:
     if not isinstance(kernel, Kernel):
         raise TypeError(f"{name} must be a kernel object, such as js.mcmc.HMC(); got {kernel!r}.")
     if not kernel.is_memoryless:
-        raise ValueError(f"{name} cannot be {type(kernel).__name__}, which has to be outermost.")
+        raise ValueError(
+            f"{name} cannot be {type(kernel).__name__}, which has to be outermost. If it is yours, "
+            "and its state follows from the positions alone, give it is_memoryless = True."
+        )
     if is_tempered and not kernel.follows_target:
         raise ValueError(
             f"{name} has exact draws, which know nothing of the temperature. Give those blocks a "

@@ -48,6 +48,7 @@ class RandomWalk(Kernel):
     """
 
     scale: PyTree = None
+    is_memoryless = True
 
     def __post_init__(self) -> None:
         scale = as_arrays("scale", self.scale)

@@ -67,8 +67,9 @@ class Run:
 
     def result(self, stop_reason: str | None) -> Result:
         draws, stats = _joined(list(zip(self._draws, self._stats, strict=True)))
+        outputs = self._verdict.outputs
         if not is_bare():
-            draws = blank_if(jnp.asarray(any_occurred(self._checks)), draws)
+            draws, outputs = blank_if(jnp.asarray(any_occurred(self._checks)), (draws, outputs))
         return Result(
             checks=(*self._checks, *self._verdict.checks),
             draws=draws,
@@ -76,7 +77,7 @@ class Run:
             acceptance_rate=self._verdict.acceptance_rate,
             num_divergences=self._verdict.num_divergences,
             tuning=self._chains.tuning,
-            outputs=self._verdict.outputs,
+            outputs=outputs,
             source=self._target.source,
             num_chains=self._num_chains,
             num_warmup=self.num_warmup,

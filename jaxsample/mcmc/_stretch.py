@@ -60,6 +60,7 @@ class Stretch(Kernel):
 
     scale: ArrayLike = 2.0
     differential: ArrayLike = 0.8
+    is_memoryless = True
 
     def __post_init__(self) -> None:
         require(as_setting("scale", self.scale) > 1, "scale must be above 1.")

@@ -3,7 +3,6 @@
 Each chain is a whole ladder, whose top rung gives the draws. Arrays over rungs have them first.
 """
 
-import copy
 import dataclasses
 import math
 from typing import Any, Self
@@ -19,7 +18,7 @@ from jaxsample._core.arguments import as_count
 from jaxsample._core.distributions import as_pytree_distribution
 from jaxsample._core.functions import TracedFunction, cast_like, one_of
 from jaxsample._core.platform import on_cpu, stored
-from jaxsample._core.problems import Problem, doubtful
+from jaxsample._core.problems import Problem, doubtful, invalid
 from jaxsample._core.struct import Struct, static
 from jaxsample.mcmc._hmc import HMC
 from jaxsample.mcmc._kernel import (
@@ -39,7 +38,7 @@ from jaxsample.targets._reference import Tempered, as_free_reference, as_referen
 
 # Where a state has last been: nowhere yet, at the reference, or at the target after that.
 _NEW, _RISING, _FALLING = np.int8(0), np.int8(1), np.int8(2)
-_FEWEST_TRIPS = 100
+_FEWEST_TRIPS, _LARGEST_STDERR = 100, 0.5
 _WARMUP_PER_RUNG = 40
 
 
@@ -100,10 +99,6 @@ class ParallelTempering(Kernel):
         vars(self)["reference"] = as_pytree_distribution("reference", self.reference)
         if self.num_rungs is not None:
             vars(self)["num_rungs"] = as_count("num_rungs", self.num_rungs, 3, 1024)
-
-    @property
-    def is_memoryless(self) -> bool:
-        return False
 
     def with_constraints(self, target: Target) -> Self:
         return self._with(reference=as_reference("reference", self.reference, target))
@@ -210,7 +205,11 @@ class ParallelTempering(Kernel):
         return state
 
     def check(self, state: TemperingState) -> tuple[Problem, ...]:
-        return self.kernel.check(state.first)
+        uncovered = invalid(
+            (state.log_density < state.first.log_density).any(),
+            "The reference has no mass at the starts. It must cover the target.",
+        )
+        return uncovered, *self.kernel.check(state.first)
 
     def tally(self, state: TemperingState, info: TemperingInfo) -> dict[str, Array]:
         return info.totals
@@ -241,15 +240,16 @@ class ParallelTempering(Kernel):
             "The target has mass where the reference has none, which the evidence and the modes' "
             "weights leave out. Use a wider reference.",
         )
-        return Report(outputs, (few_trips, uncovered))
+        vague = doubtful(
+            ~jnp.isfinite(log_evidence) | (stderr > _LARGEST_STDERR),
+            "The log evidence is {value:.4g} +- {stderr:.2g}. Raise num_warmup and num_draws.",
+            value=log_evidence,
+            stderr=stderr,
+        )
+        return Report(outputs, (few_trips, uncovered, vague))
 
     def _num_rungs(self, dimension: int) -> int:
         return self.num_rungs or min(8 + math.ceil(5 * dimension**0.5), 64)
-
-    def _with(self, **fields: Any) -> Self:
-        changed = copy.copy(self)
-        vars(changed).update(fields)
-        return changed
 
 
 def _repeated(tree: PyTree, count: int) -> PyTree:

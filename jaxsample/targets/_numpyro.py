@@ -96,7 +96,9 @@ class Model(Source):
 
         def log_prob(values: PyTree) -> Array:
             trace = _run(self.call, _choosing(values))
-            return sum((_log_prob(trace[name]).sum() for name in self.sites.latent), jnp.zeros(()))
+            sites = (trace[name] for name in self.sites.latent)
+            terms = (_unmasked(site["fn"]).log_prob(site["value"]).sum() for site in sites)
+            return sum(terms, jnp.zeros(()))
 
         return sample, log_prob
 
@@ -209,6 +211,20 @@ def _snapshot(leaf: Any) -> Any:
 
 def _log_prob(site: Site) -> Array:
     return site["fn"].log_prob(site["value"])
+
+
+def _unmasked(distribution: Any) -> Any:
+    """The distribution that is drawn from: a mask changes only the density."""
+    from numpyro.distributions import MaskedDistribution
+
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, MaskedDistribution)
+
+    return jax.tree.map(
+        lambda node: _unmasked(node.base_dist) if is_masked(node) else node,
+        distribution,
+        is_leaf=is_masked,
+    )
 
 
 def _summing_out(

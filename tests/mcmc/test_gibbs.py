@@ -6,6 +6,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.distributions import constraints
 from scipy import stats
 
 import jaxsample as js
@@ -54,6 +55,49 @@ def test_a_draw_that_leaves_the_targets_support_is_reported():
 
     with pytest.warns(js.SamplingWarning, match="not from the target's conditional"):
         js.mcmc.sample(KEY, cut, ORIGIN, kernel=kernel, num_draws=1000)
+
+
+def draws_alone(draw, constraint):
+    kernel, bounds = Gibbs({"p": lambda key, at: draw(key)}), {"p": constraint}
+    return js.mcmc.sample(KEY, None, {"p": 0.5}, kernel=kernel, constraints=bounds, num_draws=500)
+
+
+def test_draws_that_round_onto_a_bound_are_kept():
+    result = draws_alone(lambda key: jax.random.beta(key, 0.05, 0.05), constraints.unit_interval)
+    assert_mean(result.draws["p"], 0.5)
+
+
+@pytest.mark.slow
+def test_draws_beyond_a_bound_are_rejected():
+    result = draws_alone(lambda key: jax.random.normal(key), constraints.positive)
+    assert_mean(result.draws["p"], stats.halfnorm.mean())
+    with pytest.warns(js.SamplingWarning, match="hardly move"):
+        draws_alone(lambda key: -jax.random.exponential(key), constraints.positive)
+
+
+def test_a_step_of_ones_own_knows_a_models_constraints():
+    target = js.from_numpyro(lambda: numpyro.sample("s", dist.Exponential()))
+    kernel = Gibbs({"s": lambda key, at: 3.0})
+    state = kernel.init(target, {"s": jnp.zeros(4)})
+    state, _ = kernel.step(KEY, target, state, kernel.init_tuning(state))
+    np.testing.assert_allclose(state.position["s"], np.log(3), rtol=1e-6)
+
+
+def test_a_kernel_with_its_own_state_is_not_nested_unless_it_says_so():
+    class Persistent(js.mcmc.Kernel):
+        def init(self, target, positions):
+            return super().init(target, positions)
+
+    with pytest.raises(ValueError, match="is_memoryless = True"):
+        Gibbs({"x": Persistent()})
+
+
+def test_enumeration_leaves_a_value_that_it_does_not_list():
+    kernel, flat = Enumeration(2), lambda k: 0.0 * k
+    state, _ = kernel.step(KEY, flat, kernel.init(flat, jnp.full(100, 7)), None)
+    assert (state.position == 7).all()
+    with pytest.raises(js.SamplingError, match="is 7, which Enumeration does not list"):
+        js.mcmc.sample(KEY, flat, 7, kernel=kernel)
 
 
 def test_enumeration_of_an_array_with_a_forbidden_value():

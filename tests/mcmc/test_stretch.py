@@ -6,6 +6,7 @@ from scipy import stats
 
 import jaxsample as js
 from benchmarks import posteriors
+from jaxsample.diagnostics._screen import screen
 from jaxsample.mcmc import Stretch
 from tests.helpers import KEY, assert_follows, assert_moments, autoregressive, standard_normal
 
@@ -49,12 +50,13 @@ def test_steps_leave_a_skewed_target_invariant(differential):
 
 
 def test_walkers_that_move_together_count_for_less():
-    own, shared = autoregressive(0, (8, 16, 2000), 0.0), autoregressive(1, (16, 2000), 0.0)
-    draws = ((own + shared) / 2**0.5).reshape(128, 2000)
-    lone, grouped = js.diagnostics.summary(draws), js.diagnostics.summary(draws, None, 16)
-    exact = ((1 / 128 + 1 / 16) / 2 / 2000) ** 0.5
-    assert lone.mcse[0] < 0.6 * exact
-    assert grouped.mcse[0] == pytest.approx(exact, rel=0.5)
+    own, shared = autoregressive(0, (8, 200, 100), 0.0), autoregressive(1, (200, 100), 0.0)
+    draws = ((own + shared) / 2**0.5).reshape(1600, 100)
+    exact_ess = 2 * 100 / (1 / 1600 + 1 / 200)
+    assert js.diagnostics.summary(draws).ess_bulk[0] > 4 * exact_ess
+    grouped = js.diagnostics.summary(draws, None, 200)
+    assert grouped.mcse[0] == pytest.approx(exact_ess**-0.5, rel=0.1)
+    assert screen(jnp.asarray(draws[None]), None, 200).ess_bulk[0] == pytest.approx(exact_ess, rel=0.2)
 
 
 @pytest.mark.parametrize("num_chains", [6, 9])

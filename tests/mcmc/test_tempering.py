@@ -25,6 +25,25 @@ def test_weights_evidence_and_an_even_ladder():
     assert "round_trips" in repr(result)
 
 
+def test_round_trips_when_every_swap_is_taken():
+    reference = wide(1)
+    kernel = ParallelTempering(reference, RandomWalk(), num_rungs=4)
+    result = js.mcmc.sample(KEY, reference, kernel=kernel, num_draws=1000)
+    # One state of each ladder comes home at every other step.
+    assert result.round_trips == pytest.approx(64 * 1000 / 2, rel=1e-3)
+    assert result.log_evidence == pytest.approx(0, abs=1e-4)
+
+    with pytest.warns(js.SamplingWarning, match="The log evidence is"):
+        js.mcmc.sample(
+            KEY, lambda x: reference.log_prob(x) - 2000, np.zeros(1), kernel=kernel, num_warmup=0
+        )
+
+
+def test_a_start_outside_the_reference_is_named():
+    with pytest.raises(js.SamplingError, match="reference has no mass at the starts"):
+        walk(dist.Uniform(0.0, 15.0).expand([1]).to_event(1))
+
+
 def test_too_few_round_trips_are_reported():
     with pytest.warns(js.SamplingWarning, match="round trips"):
         assert not walk(wide(1, sd=1e-3), num_draws=1000).ok

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from jax.tree_util import Partial
@@ -73,6 +74,15 @@ def test_invalid_likelihoods(settings, message):
 def test_doubtful_likelihoods(settings, message):
     with pytest.warns(js.SamplingWarning, match=message):
         assert not measure(**settings).ok
+
+
+@pytest.mark.slow
+def test_a_masked_site_is_flat():
+    def model():
+        x = numpyro.sample("x", dist.Normal(0.0, 3.0).expand([1]).mask(False).to_event(1))
+        numpyro.sample("y", dist.Normal(x), obs=np.array([2.0]))
+
+    assert_evidence(js.smc.temper(KEY, js.from_numpyro(model), kernel=WALK), 0, 0.05)
 
 
 def test_moves_that_go_nowhere_are_reported():
