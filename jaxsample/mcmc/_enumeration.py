@@ -18,6 +18,10 @@ from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, State, log_densitie
 
 _MOST_VALUES = 4096
 _WARMUP = 200
+# Early in warm-up the values are drawn evenly, then held while other blocks follow them. Chains
+# that all kept to `init` would agree, whatever other modes there are.
+_EXACT, _SCATTER, _HOLD = np.int8(0), np.int8(1), np.int8(2)
+_SCATTER_SHARE, _HOLD_SHARE = 0.02, 0.1
 
 
 class Enumeration(Kernel):
@@ -62,11 +66,18 @@ class Enumeration(Kernel):
         message = "A start, or a draw of the prior, is {value}, which Enumeration does not list."
         return (invalid(~is_listed.all(), message, value=flat[is_listed.argmin()]),)
 
+    def init_tuning(self, state: State) -> Array:
+        return jnp.asarray(_EXACT)
+
+    def adapt(self, tuning: Array, state: State, info: Info, progress: Array) -> Array:
+        early = jnp.where(progress < _SCATTER_SHARE, _SCATTER, _HOLD)
+        return jnp.where(progress < _HOLD_SHARE, early, _EXACT)
+
     def noise(self, key: Array, state: State) -> Array:
         return key
 
     def move(
-        self, noise: Array, target: LogDensity, state: State, tuning: None
+        self, noise: Array, target: LogDensity, state: State, tuning: Array
     ) -> tuple[State, Info]:
         layout, flat = Layout.of(state.position), flatten(state.position)
         values = jnp.asarray(self.values).astype(flat.dtype)
@@ -81,10 +92,11 @@ class Enumeration(Kernel):
             scores = lax.map(with_value, values)
             gumbels = random.gumbel(random.fold_in(noise, index), scores.shape, scores.dtype)
             top = scores.max(0)
-            best = (jnp.where(scores == top, 0, scores - top) + gumbels).argmax(0)
+            is_even = (scores == top) | ((tuning == _SCATTER) & (scores > -jnp.inf))
+            best = (jnp.where(is_even, 0, scores - top) + gumbels).argmax(0)
             # A reference may give a value that is not listed. No move leads there, so none leaves.
             old = read_row(flat, index)
-            is_possible = (top > -jnp.inf) & (old == values[:, None]).any(0)
+            is_possible = (top > -jnp.inf) & (old == values[:, None]).any(0) & (tuning != _HOLD)
             row = jnp.where(is_possible, values[best], old)
             chosen = jnp.take_along_axis(scores, best[None], 0)[0]
             return write_row(flat, index, row), jnp.where(is_possible, chosen, log_density)

@@ -233,7 +233,10 @@ class Gibbs(Kernel):
             n for names in self.blocks for n in (names if isinstance(names, tuple) else [names])
         ]
         if unknown := [name for name in named if name not in position]:
-            raise ValueError(f"updates names {unknown}, but the position has {list(position)}.")
+            raise ValueError(
+                f"updates names {unknown}, but the position has {list(position)}. A NumPyro "
+                "model's discrete sites are not among them, as they are summed out."
+            )
         if idle := [name for name in position if name not in named]:
             raise ValueError(
                 f"No block updates {idle}. Add an update, or leave what is fixed out of init."

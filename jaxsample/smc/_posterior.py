@@ -4,15 +4,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.distributions import Distribution, as_joint_pair, is_distribution
 from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
+from jaxsample._core.problems import Problem, doubtful, invalid
 from jaxsample.random._draws import as_fast_distribution
 from jaxsample.targets import Target
 from jaxsample.targets._density import evaluate, from_density
 from jaxsample.targets._reference import as_reference
+
+_MOST_AT_BOUND = 0.005
 
 
 class Posterior(NamedTuple):
@@ -21,10 +25,14 @@ class Posterior(NamedTuple):
     constrain: TracedFunction
 
 
-def as_posterior(prior: Any, log_likelihood: Callable[[PyTree], Array] | None) -> Posterior:
+def as_posterior(
+    prior: Any, log_likelihood: Callable[[PyTree], Array] | None, constraints: PyTree
+) -> Posterior:
     if isinstance(prior, Target) != (log_likelihood is None):
         raise TypeError("Give a prior and a log_likelihood, or a from_numpyro target alone.")
     if log_likelihood is None:
+        if constraints is not None:
+            raise TypeError("A model brings its own constraints; leave constraints out.")
         reference = as_reference("prior", None, prior)
         ratio = Partial(
             lambda whole, own, x: whole(x) - own(x), prior.log_density, reference.log_prob
@@ -36,7 +44,8 @@ def as_posterior(prior: Any, log_likelihood: Callable[[PyTree], Array] | None) -
     example = evaluate(joint.sample, jax.random.key(0, impl="threefry2x32"))
     supports = jax.tree.map(_continuous_support, prior, is_leaf=is_distribution)
     is_bounded = bool(jax.tree.leaves(supports, is_leaf=lambda node: hasattr(node, "is_discrete")))
-    target = from_density(joint.log_prob, example, supports if is_bounded else None)
+    constraints = supports if constraints is None and is_bounded else constraints
+    target = from_density(joint.log_prob, example, constraints)
     own = trace_function("log_likelihood", log_likelihood, example)
     require_scalar("log_likelihood", own)
     if own.output.dtype.itemsize < 4:
@@ -49,6 +58,45 @@ def as_posterior(prior: Any, log_likelihood: Callable[[PyTree], Array] | None) -
     )
 
 
+def undeclared_simplex(positions: PyTree) -> Problem:
+    """Moves would leave the plane in which all the prior's draws lie."""
+    vectors = [leaf for leaf in _real_leaves(positions) if leaf.ndim > 1 and leaf.shape[-2] > 1]
+    is_planar = [(abs(leaf.sum(-2) - 1) < 1e-5).all(-1).any() for leaf in vectors]
+    return invalid(
+        jnp.any(jnp.array(is_planar, bool)),
+        "The prior's draws sum to 1. Say so with constraints=, and NumPyro's constraints.simplex.",
+    )
+
+
+def mass_at_bound(constrain: TracedFunction, positions: PyTree) -> Problem:
+    """Where particles lie at the last values before a bound, the mass beyond them is lost."""
+
+    def values_at(factor: float) -> list[Array]:
+        scaled = jax.tree.map(lambda x: factor * x if x.dtype.kind == "f" else x, positions)
+        values = jax.vmap(constrain, -1, -1)(scaled)
+        is_named = isinstance(positions, dict)
+        return _real_leaves({name: values[name] for name in positions} if is_named else values)
+
+    shares = [
+        ((near != far) & (far == further)).mean(-1).max(initial=0)
+        for near, far, further in zip(*map(values_at, (0.5, 1.1, 1.2)), strict=True)
+    ]
+    return doubtful(
+        jnp.any(jnp.array(shares) > _MOST_AT_BOUND),
+        "The posterior has mass nearer to a bound than floating point can hold, which the samples "
+        "and the evidence leave out. Use a less vague prior, or write it for the logarithm.",
+    )
+
+
+def _real_leaves(tree: PyTree) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype.kind == "f"]
+
+
 def _continuous_support(distribution: Any) -> Any:
+    if type(distribution).__name__ == "Dirichlet":
+        # Distrax's has no support, and its density is finite off the simplex.
+        from numpyro.distributions.constraints import simplex
+
+        return simplex
     support = getattr(distribution, "support", None)
     return None if getattr(support, "is_discrete", True) else support

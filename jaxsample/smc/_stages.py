@@ -36,7 +36,7 @@ class Population(Struct):
 
     Attributes:
         state: the kernel's, at that power.
-        stuckness: the highest correlation that a stage's moves have left.
+        correlation, total_correlation: what the last stage's moves left, and the sum over stages.
     """
 
     state: Any
@@ -47,7 +47,8 @@ class Population(Struct):
     betas: Array
     num_stages: Array
     num_moves: Array
-    stuckness: Array
+    correlation: Array
+    total_correlation: Array
     is_done: Array
 
 
@@ -73,7 +74,8 @@ class Annealing(Struct):
             betas=jnp.full(MOST_STAGES, np.nan, zero.dtype),
             num_stages=count,
             num_moves=count,
-            stuckness=zero,
+            correlation=zero,
+            total_correlation=zero,
             is_done=~jnp.isfinite(log_likelihoods.max()),
         )
         return population, self.kernel.check(state)
@@ -99,7 +101,8 @@ class Annealing(Struct):
             betas=at.betas.at[at.num_stages].set(beta),
             num_stages=at.num_stages + 1,
             num_moves=at.num_moves + count,
-            stuckness=jnp.maximum(at.stuckness, correlation),
+            correlation=correlation,
+            total_correlation=at.total_correlation + correlation,
             is_done=~(beta < 1) | (at.num_stages + 1 >= MOST_STAGES) | (after == jnp.inf).any(),
         )
 

@@ -30,7 +30,7 @@ from jaxsample.diagnostics._quantities import named_leaves
 from jaxsample.mcmc import HMC, Kernel
 from jaxsample.mcmc._kernel import dimension_of, require_nestable
 from jaxsample.mcmc._rounding import coarse_positions
-from jaxsample.smc._posterior import as_posterior
+from jaxsample.smc._posterior import as_posterior, mass_at_bound, undeclared_simplex
 from jaxsample.smc._stages import MOST_STAGES, Annealing, Population
 from jaxsample.weights._shares import MOST_SLOTS
 
@@ -80,6 +80,7 @@ def temper(
     *,
     num_particles: int = 10_000,
     kernel: Kernel | None = None,
+    constraints: PyTree = None,
     ess_share: ArrayLike = 0.9,
     max_moves: int | None = None,
     progress: bool | None = None,
@@ -93,6 +94,7 @@ def temper(
         prior: a normalised distribution, or a pytree of them. A `from_numpyro` target may stand
             for both it and `log_likelihood`.
         kernel: `js.mcmc.HMC()` unless given. It is tuned as the power rises.
+        constraints: NumPyro constraints, in place of the supports of NumPyro priors.
         ess_share: each stage's weights keep this share of the ESS.
         max_moves: in one stage; by default a sixteenth of the kernel's usual warm-up.
         progress: True or False; by default a bar appears after two seconds.
@@ -108,7 +110,7 @@ def temper(
     size = as_count("num_particles", num_particles, _FEWEST_PARTICLES, MOST_SLOTS)
     ess_share = as_setting("ess_share", ess_share, positive=True)
     require(ess_share < 1, "ess_share must be below 1.")
-    posterior = as_posterior(prior, log_likelihood)
+    posterior = as_posterior(prior, log_likelihood, constraints)
     position = posterior.prior.sample.output
     require_room("The particles", _WORKING_COPIES * size * num_bytes(position), "Use fewer.")
     kernel = kernel.prepare(posterior.log_likelihood, position)
@@ -147,6 +149,7 @@ def _begin(job: Annealing, size: int) -> tuple[Population, tuple[Problem, ...]]:
             "Only {count} draws of the prior have a likelihood above zero. Use more particles.",
             count=survivors,
         ),
+        undeclared_simplex(population.state.position),
         *checks,
     )
 
@@ -182,12 +185,14 @@ def _finish(at: Population, constrain: TracedFunction, checks: tuple[Problem, ..
             stderr=stderr,
         ),
         doubtful(
-            at.stuckness > _STUCK_CORRELATION,
-            "At some stage the moves hardly changed the particles' likelihoods, so the samples "
-            "and the evidence may be off. Raise max_moves, or use another kernel.",
+            jnp.maximum(at.correlation, at.total_correlation / at.num_stages) > _STUCK_CORRELATION,
+            "The moves hardly changed the particles' likelihoods, so the samples "
+            "and the evidence may be off. Raise max_moves, or use another kernel. Rule values "
+            "out with -inf, not with a large penalty.",
         ),
         coarse_density(at.log_likelihoods),
         coarse_positions(at.state.position),
+        mass_at_bound(constrain, at.state.position),
     )
     is_invalid = jnp.asarray(any_occurred(check for check in checks if check.invalidates))
     outputs = blank_if(

@@ -94,10 +94,21 @@ def test_a_kernel_with_its_own_state_is_not_nested_unless_it_says_so():
 
 def test_enumeration_leaves_a_value_that_it_does_not_list():
     kernel, flat = Enumeration(2), lambda k: 0.0 * k
-    state, _ = kernel.step(KEY, flat, kernel.init(flat, jnp.full(100, 7)), None)
+    state = kernel.init(flat, jnp.full(100, 7))
+    state, _ = kernel.step(KEY, flat, state, kernel.init_tuning(state))
     assert (state.position == 7).all()
     with pytest.raises(js.SamplingError, match="is 7, which Enumeration does not list"):
         js.mcmc.sample(KEY, flat, 7, kernel=kernel)
+
+
+@pytest.mark.slow
+def test_a_discrete_mode_far_from_init_is_reported():
+    def target(at):
+        return -((at["x"] - jnp.array([-1, 0, 12])[at["k"]]) ** 2) / 2
+
+    kernel = Gibbs({"k": Enumeration(3), "x": RandomWalk()})
+    with pytest.warns(js.SamplingWarning, match="separate modes"):
+        js.mcmc.sample(KEY, target, {"k": 0, "x": 0.0}, kernel=kernel)
 
 
 def test_enumeration_of_an_array_with_a_forbidden_value():

@@ -56,13 +56,23 @@ def test_walkers_that_move_together_count_for_less():
     assert js.diagnostics.summary(draws).ess_bulk[0] > 4 * exact_ess
     grouped = js.diagnostics.summary(draws, None, 200)
     assert grouped.mcse[0] == pytest.approx(exact_ess**-0.5, rel=0.1)
-    assert screen(jnp.asarray(draws[None]), None, 200).ess_bulk[0] == pytest.approx(exact_ess, rel=0.2)
+    assert screen(jnp.asarray(draws[None]), None, 200).ess_bulk[0] == pytest.approx(
+        exact_ess, rel=0.2
+    )
 
 
 @pytest.mark.parametrize("num_chains", [6, 9])
 def test_too_few_walkers(num_chains):
     with pytest.raises(ValueError, match="even number of walkers, and at least 8 in 3 dimensions"):
         js.mcmc.sample(KEY, skewed, MEAN, kernel=Stretch(), num_chains=num_chains)
+
+
+def test_an_init_far_from_zero_is_still_scattered():
+    def target(x):
+        return standard_normal((x - 1e8) / 1e6)
+
+    result = js.mcmc.sample(KEY, target, np.full(3, 1e8), kernel=Stretch(), num_chains=512)
+    assert_moments(by_ensemble(result), 1e8, 1e12 * np.eye(3))
 
 
 def test_walkers_on_a_line_are_refused():

@@ -1,3 +1,4 @@
+import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,7 +52,7 @@ def test_a_likelihood_of_nan_counts_as_zero():
 
 def test_a_huge_finite_penalty_does_not_round_the_likelihood_away():
     def likelihood(x):
-        return jnp.where(x > 0, dist.Normal(x, 0.1).log_prob(1.0), -1e20)
+        return jnp.where(x > 0.5, dist.Normal(x, 0.1).log_prob(1.0), -1e20)
 
     result = js.smc.temper(KEY, dist.Normal(), likelihood)
     assert_evidence(result, stats.norm.logpdf(1, scale=1.01**0.5), 0.05)
@@ -83,6 +84,31 @@ def test_a_masked_site_is_flat():
         numpyro.sample("y", dist.Normal(x), obs=np.array([2.0]))
 
     assert_evidence(js.smc.temper(KEY, js.from_numpyro(model), kernel=WALK), 0, 0.05)
+
+
+@pytest.mark.slow
+def test_a_simplex_that_numpyro_does_not_describe():
+    def counts(p):
+        return 5 * jnp.log(p[0]) + jnp.log(p[1])
+
+    prior, exact = distrax.Dirichlet(jnp.ones(3)), np.log(1 / 168)
+    assert_evidence(js.smc.temper(KEY, prior, counts, kernel=WALK), exact, 0.05)
+    pair = (lambda key: prior.sample(seed=key), prior.log_prob)
+    with pytest.raises(js.SamplingError, match="sum to 1"):
+        js.smc.temper(KEY, pair, counts, kernel=WALK)
+    result = js.smc.temper(KEY, pair, counts, kernel=WALK, constraints=dist.constraints.simplex)
+    assert_evidence(result, exact, 0.05)
+
+
+@pytest.mark.slow
+def test_a_vague_prior_is_reported_only_if_its_lost_mass_matters():
+    def count(observed):
+        likelihood = Partial(lambda n, rate: n * jnp.log(rate) - rate, observed)
+        return js.smc.temper(KEY, dist.Gamma(0.01, 0.01), likelihood, kernel=WALK)
+
+    assert_evidence(count(1.0), stats.nbinom.logpmf(1, 0.01, 0.01 / 1.01), 0.1)
+    with pytest.warns(js.SamplingWarning, match="nearer to a bound"):
+        count(0.0)
 
 
 def test_moves_that_go_nowhere_are_reported():
