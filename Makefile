@@ -11,7 +11,8 @@ test: $(VENV)/.has-test
 	$(RUN) -m pytest -n 2 --dist loadfile
 
 test-slow: $(VENV)/.has-test $(VENV)/.has-transformers
-	$(RUN) -m pytest -n 2 -m slow
+	$(RUN) -m pytest -n 2 -m slow --ignore tests/test_contract.py
+	$(RUN) -m pytest -n 2 -m slow tests/test_contract.py --full-compiler
 
 lint: $(VENV)/.has-lint
 	$(RUN) -m ruff check .
@@ -27,5 +28,5 @@ $(VENV)/pyvenv.cfg:
 
 # One stamp per extra in pyproject.toml.
 $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(RUN) -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(RUN) -m pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
 	touch $@

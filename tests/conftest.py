@@ -24,15 +24,19 @@ install_import_hook(
     f"{typechecker.__name__}.check",
 )
 
-# Most of a quick test's time is compiling, and these more than halve it. The slow tests take every
-# sampler through the compiler as users have it.
+# Most of a test's time is compiling, and these more than halve it. `make test-slow` also takes every
+# sampler's contract through the compiler as users have it.
 QUICK_COMPILER = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full-compiler", action="store_true", help="compile with XLA's defaults")
+
+
 def pytest_configure(config):
-    if config.option.markexpr == "not slow":
+    if not config.option.full_compiler:
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
     # A false alarm on a healthy run fails the test that raised it.
     config.addinivalue_line("filterwarnings", "error::jaxsample.SamplingWarning")
