@@ -24,8 +24,8 @@ install_import_hook(
     f"{typechecker.__name__}.check",
 )
 
-# Most of a test's time is compiling, and these more than halve it. `make test-slow` also takes every
-# sampler's contract through the compiler as users have it.
+# Most of a test's time is compiling, and these more than halve it. `make test-slow` also takes
+# every sampler's contract through the compiler as users have it.
 QUICK_COMPILER = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
@@ -14,7 +15,8 @@ BAD_LOGITS = "logits must hold no NaN or +inf, and each row some finite value th
 
 def own_dtype(*values: Any) -> np.dtype:
     """The dtype of draws: that of their parameters, to which Python numbers give way."""
-    return jnp.result_type(0.0, *(value for value in values if hasattr(value, "dtype")))
+    dtype = jnp.result_type(0.0, *(value for value in values if hasattr(value, "dtype")))
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
 def draws_shape(num_samples: int | None, shape: Shape) -> Shape:

@@ -34,8 +34,9 @@ def scatter(key: Array, kernel: Kernel, target: LogDensity, centre: PyTree, num_
             shape = (len(flat), int(groups.max()) + 1)
             offsets = 2 * random.uniform(random.fold_in(key, attempt), shape, flat.dtype) - 1
             radius = jnp.asarray(_RADII, flat.dtype)[attempt]
-            # Far from zero, the usual offsets would round away.
-            radius *= jnp.maximum(1, 32 * np.finfo(flat.dtype).eps * abs(flat))
+            if not is_lone:
+                # Far from zero the offsets would round away, and an ensemble could never spread.
+                radius *= jnp.maximum(1, 32 * np.finfo(flat.dtype).eps * abs(flat))
             moved = Layout.of(real).unflatten(flat + radius * offsets[:, groups])
         positions = [
             moved.pop(0)

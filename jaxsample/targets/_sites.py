@@ -81,7 +81,7 @@ def _refuse_unsupported(name: str, site: dict[str, Any]) -> None:
     if site["fn"].support.is_discrete and not site["fn"].has_enumerate_support:
         raise ValueError(
             f"Site {name!r} is discrete, and its values cannot be listed to sum them out. If it "
-            "is data, pass it as obs=; else sample a log density with js.mcmc.MetropolisHastings."
+            "is data, pass it as obs=; else sample a log density with js.mcmc.Gibbs."
         )
 
 
