@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
@@ -15,8 +14,7 @@ BAD_LOGITS = "logits must hold no NaN or +inf, and each row some finite value th
 
 def own_dtype(*values: Any) -> np.dtype:
     """The dtype of draws: that of their parameters, to which Python numbers give way."""
-    dtype = jnp.result_type(0.0, *(value for value in values if hasattr(value, "dtype")))
-    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    return jnp.result_type(0.0, *(value for value in values if hasattr(value, "dtype")))
 
 
 def draws_shape(num_samples: int | None, shape: Shape) -> Shape:

@@ -14,7 +14,7 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
-from jaxsample._core.arguments import Shape, as_key
+from jaxsample._core.arguments import Shape, as_key, working_dtype
 from jaxsample._core.functions import TracedFunction, as_pytree_function
 from jaxsample._core.platform import tuned_jit
 from jaxsample.gradients._estimators import (
@@ -65,7 +65,7 @@ def elbo(
             f"With {type(estimator).__name__}, posterior and prior must both be OneHot or both "
             "Bernoulli, as a relaxed draw has no probability."
         )
-    unrounded = fit.latent.replace(dtype=jnp.dtype(float))
+    unrounded = fit.latent.replace(dtype=working_dtype(float))
     whole = fit.replace(f=Partial(_log_weight, fit, prior), latent=unrounded)
     return estimator.average(key, whole, count)
 

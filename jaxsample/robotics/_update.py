@@ -15,6 +15,9 @@ from jaxsample.smc._cloud import ancestors_of, pick
 Cloud = Float[Array, "3 n"]
 # A cell gets particles in proportion to this power of its probability.
 _FLATTENING = 0.35
+# A fainter cell gets no extra particles. A map's errors repeat from scan to scan, and along a
+# corridor they can raise a wrong place from e**-27 to certainty.
+_FAINTEST = 1e-7
 
 
 def log_likelihoods(sensing: Sensing, observation: PyTree, cloud: Cloud) -> Float[Array, " n"]:
@@ -39,7 +42,7 @@ def thinned(
     """
     totals = cell_totals(cloud, jnp.exp(log_weights), cell_size)
     log_totals = stored(jnp.log(jnp.maximum(totals, np.finfo(totals.dtype).tiny)))
-    kept = (1 - _FLATTENING) * log_totals
+    kept = jnp.where(log_totals > np.log(_FAINTEST), (1 - _FLATTENING) * log_totals, 0)
     ancestors = ancestors_of(key, log_weights - kept, size)
     cloud, kept = stored(pick((cloud, kept), ancestors))
     return cloud, kept - jax.nn.logsumexp(kept)

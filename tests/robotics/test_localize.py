@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -150,3 +151,11 @@ def test_under_vmap_a_run_fails_alone_and_from_its_step():
     assert tracks.ok.tolist() == [True, False]
     assert np.isnan(tracks.poses[1, :, 0]).tolist() == [False] * 3 + [True] * 7
     assert tracks.problems[0].startswith("Run [1]: At step 3: No particle can explain")
+
+
+@pytest.mark.parametrize(("chance", "survives"), [(1e-6, True), (1e-8, False)])
+def test_a_rival_place_is_kept_until_it_is_very_faint(chance, survives):
+    cloud = jnp.zeros((3, 10_000)).at[0, 5000:].set(10)
+    log_weights = jnp.log(jnp.repeat(jnp.array([1, chance]), 5000) / 5000)
+    kept, _ = jax.jit(thinned, static_argnums=3)(KEY, cloud, log_weights, 10_000, jnp.float32(0.5))
+    assert (kept[0] == 10).any() == survives
