@@ -23,6 +23,7 @@ from jaxsample._core.arguments import (
 from jaxsample._core.batches import widest_array
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.platform import stored, tuned_jit
+from jaxsample._core.struct import tree_where
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._transforms import bits_to_exponential, bits_to_uniform, signed_tail
 
@@ -96,7 +97,7 @@ def _inverse_cdf(
             return lower(bits_to_uniform(bits))
         signed = signed_tail(bits)
         tail = jnp.abs(signed) / 2
-        return jax.tree.map(lambda a, b: jnp.where(signed < 0, a, b), lower(tail), upper(tail))
+        return tree_where(signed < 0, lower(tail), upper(tail))
 
     bits = fused_bits(key, (math.prod(shape),), dtype)
     # The generator fuses well only with a function of single numbers.

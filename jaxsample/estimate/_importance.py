@@ -16,7 +16,7 @@ from jaxsample._core.distributions import as_pair, is_distribution
 from jaxsample._core.platform import stored, tuned_jit
 from jaxsample._core.problems import announce
 from jaxsample._core.rounding import coarse_density
-from jaxsample._core.struct import Struct, static
+from jaxsample._core.struct import Struct, static, tree_where
 from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS
 from jaxsample.diagnostics._pareto import smooth as smooth_tail
 from jaxsample.direct._proposals import Pair, as_target_and_proposal, log_ratio, support_problems
@@ -120,7 +120,7 @@ def defensive(proposal: Any, wide: Any, share: ArrayLike = 0.1) -> tuple[Callabl
     def sample(key: Array) -> PyTree:
         choice_key, key = jax.random.split(key)
         is_wide = jax.random.bernoulli(choice_key, share)
-        return jax.tree.map(lambda a, b: jnp.where(is_wide, a, b), draw_wide(key), draw(key))
+        return tree_where(is_wide, draw_wide(key), draw(key))
 
     def log_density(x: PyTree) -> Array:
         terms = jnp.stack([jnp.log1p(-share) + log_prob(x), jnp.log(share) + log_prob_wide(x)])

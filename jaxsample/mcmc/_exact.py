@@ -14,7 +14,7 @@ from jaxsample._core.batch_last import vmap_last
 from jaxsample._core.fast_functions import with_fast_functions
 from jaxsample._core.functions import TracedFunction, as_pytree_function, cast_like, require_like
 from jaxsample._core.platform import stored
-from jaxsample._core.struct import Struct, static
+from jaxsample._core.struct import Struct, static, tree_where
 from jaxsample.random._draws import neighbouring_keys, trace_sampler
 from jaxsample.targets import Target
 
@@ -88,10 +88,10 @@ def _constrained(
     # Rounding may put a draw on its bound, which has no unconstrained value.
     inside = position_with(jax.tree.map(_nudged, drawn, part_of(values, names)))
     free = position_with(drawn)
-    free = _either(_is_finite(free), free, inside)
+    free = tree_where(_is_finite(free), free, inside)
     # Rejecting what is beyond the bound is a Metropolis step. A NaN is kept, to be reported.
     is_kept = _is_finite(free) | ~_is_finite(drawn)
-    return _either(is_kept, free, position), is_kept
+    return tree_where(is_kept, free, position), is_kept
 
 
 def _nudged(value: Array, toward: Array) -> Array:
@@ -100,10 +100,6 @@ def _nudged(value: Array, toward: Array) -> Array:
     limits = np.finfo(value.dtype)
     reach = jnp.maximum(2 * limits.eps * abs(value), limits.tiny / limits.eps)
     return value + jnp.clip(toward - value, -reach, reach)
-
-
-def _either(condition: Array, first: PyTree, second: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
 
 def _is_finite(tree: PyTree) -> Array:

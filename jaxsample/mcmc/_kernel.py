@@ -13,7 +13,7 @@ from jaxsample._core.arguments import as_key
 from jaxsample._core.functions import TracedFunction, one_of, require_scalar, trace_function
 from jaxsample._core.platform import default_num_chains, tuned_jit
 from jaxsample._core.problems import Problem
-from jaxsample._core.struct import Struct
+from jaxsample._core.struct import Struct, tree_where
 from jaxsample.mcmc._conditional import over_chains
 from jaxsample.mcmc._stragglers import restart_stragglers
 from jaxsample.targets import Target
@@ -180,7 +180,7 @@ def accept_or_reject(
     # The barrier stops XLA from evaluating the density again for every leaf.
     acceptance = jax.lax.optimization_barrier(acceptance)
     accepted = uniform < acceptance
-    return jax.tree.map(lambda new, old: jnp.where(accepted, new, old), proposal, state), acceptance
+    return tree_where(accepted, proposal, state), acceptance
 
 
 @tuned_jit()

@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxsample._core.platform import matmul
-from jaxsample._core.struct import Struct
+from jaxsample._core.struct import Struct, tree_where
 
 Columns = Float[Array, "dimension sample"]
 
@@ -166,7 +166,7 @@ def refitted(metric: Metric, evidence: Evidence) -> Metric:
     """The metric corrected by the evidence, or as it was if that overflows."""
     fitted = metric.refit(evidence)
     sound = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
-    return jax.tree.map(lambda new, old: jnp.where(sound, new, old), fitted, metric)
+    return tree_where(sound, fitted, metric)
 
 
 def choose_kind(dimension: int, has_gradients: bool) -> str:

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
+from jaxsample._core.struct import tree_where
 from jaxsample.mcmc._flat import Layout, flatten
 from jaxsample.mcmc._kernel import Kernel, LogDensity, dimension_of
 from jaxsample.mcmc._stragglers import start_groups, take_chains
@@ -48,7 +49,7 @@ def scatter(key: Array, kernel: Kernel, target: LogDensity, centre: PyTree, num_
 
     def redraw(search: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         attempt, lacking, state = search
-        state = jax.tree.map(lambda a, b: jnp.where(lacking, a, b), state_at(attempt), state)
+        state = tree_where(lacking, state_at(attempt), state)
         return attempt + 1, state.log_density == -jnp.inf, state
 
     first = jnp.zeros((), np.int32)
