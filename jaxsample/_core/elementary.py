@@ -29,6 +29,18 @@ _LOG2 = (
     -0.269320393,
     0.171624605,
 )
+# log(1 + r) / r on the same range, to 5.4e-8.
+_LOG = (
+    1.0,
+    -0.49999994,
+    0.333336592,
+    -0.250016093,
+    0.199731112,
+    -0.165750638,
+    0.148063913,
+    -0.142576426,
+    0.0900424793,
+)
 _SQRT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
 
 
@@ -85,18 +97,24 @@ def erf_inv(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
 erf_inv.defjvps(lambda slope, value, _: slope * (np.pi**0.5 / 2) * jnp.exp(value**2))
 
 
-def log2(x: Float32[Array, "*shape"], less_one: Array | None = None) -> Float32[Array, "*shape"]:
-    """For positive normal numbers only: skipping the special cases halves the work.
-
-    Args:
-        less_one: x - 1, if that is known more precisely. It is read only where x is near 1.
-    """
-    shifted = lax.bitcast_convert_type(x, np.int32) - _SQRT_HALF_BITS
-    octave = (shifted >> 23).astype(np.float32)
-    rest = lax.bitcast_convert_type((shifted & 0x7FFFFF) + _SQRT_HALF_BITS, np.float32) - 1
-    if less_one is not None:
-        rest = jnp.where(octave == 0, less_one, rest)
+def log2(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """For positive normal numbers only: skipping the special cases halves the work."""
+    octave, rest = _octave_and_rest(x)
     return octave + rest * polynomial(_LOG2, rest)
+
+
+def log(x: Float32[Array, "*shape"], less_one: Array) -> Float32[Array, "*shape"]:
+    """The same for the natural logarithm, at full precision. Near 1 it reads `less_one`, x - 1."""
+    octave, rest = _octave_and_rest(x)
+    rest = jnp.where(octave == 0, less_one, rest)
+    return octave * math.log(2) + rest * polynomial(_LOG, rest)
+
+
+def _octave_and_rest(x: Array) -> tuple[Array, Array]:
+    """x = 2**octave (1 + rest), with 1 + rest within a factor of sqrt(2) of 1."""
+    shifted = lax.bitcast_convert_type(x, np.int32) - _SQRT_HALF_BITS
+    rest = lax.bitcast_convert_type((shifted & 0x7FFFFF) + _SQRT_HALF_BITS, np.float32) - 1
+    return (shifted >> 23).astype(np.float32), rest
 
 
 def _shifted_sine(angle: Array, shift: float) -> Array:

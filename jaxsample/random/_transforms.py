@@ -4,15 +4,13 @@ A word is read as an odd signed integer. Its sign picks a side of the median, an
 probability of lying further out. Floats are dense near zero, so both tails keep all the bits.
 """
 
-import math
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, UInt
 
-from jaxsample._core.elementary import log2, normal_size
+from jaxsample._core.elementary import log, normal_size
 
 
 def bits_to_uniform(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -45,7 +43,7 @@ def bits_to_gumbel(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
     signed = signed_tail(bits)
     tail = jnp.abs(signed) / 2
     uniform, less_one = jnp.where(signed > 0, tail, 1 - tail), jnp.where(signed > 0, -1, -tail)
-    noise = -jnp.log(-math.log(2) * log2(uniform, less_one))
+    noise = -jnp.log(-log(uniform, less_one))
     # Never taken. A select keeps all the above out of YNNPACK, which would store its parts.
     return jnp.where(signed == 0, 0, noise)
 

@@ -46,8 +46,8 @@ def test_every_word_maps_to_its_true_quantile_out_to_two_to_the_minus_32(name):
     transform = jax.jit(getattr(_transforms, f"bits_to_{name}"))
     ends = np.sort([transform((sign * odd).view(np.uint32)) for sign in (1, -1)], axis=0)
     tail = odd * 2.0**-32
-    np.testing.assert_allclose(ends[0], LAWS[name].ppf(tail), rtol=2e-6, atol=5e-7)
-    np.testing.assert_allclose(ends[1], LAWS[name].isf(tail), rtol=2e-6, atol=5e-7)
+    np.testing.assert_allclose(ends[0], LAWS[name].ppf(tail), rtol=2e-6, atol=3e-7)
+    np.testing.assert_allclose(ends[1], LAWS[name].isf(tail), rtol=2e-6, atol=3e-7)
 
 
 def test_extreme_words_give_uniforms_inside():
