@@ -31,10 +31,12 @@ class Schedule(Struct):
 
     @property
     def alpha_bar(self) -> Array:
+        """The data's share of the variance at each time."""
         return jnp.exp(self.log_alpha_bar)
 
     @property
     def betas(self) -> Array:
+        """The variance that each step adds, 1 - alpha_bar[t] / alpha_bar[t - 1]."""
         table: Any = self.log_alpha_bar
         # On the host the differences are taken in float64.
         steps: Any = (np if is_concrete(table) else jnp).diff(table, prepend=0)

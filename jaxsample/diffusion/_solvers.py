@@ -61,6 +61,7 @@ class Solver(Struct):
     DEFAULT_STEPS: ClassVar[int | None] = None
 
     def init(self, x: ArrayLike) -> SolverState:
+        """The state of samples at the first time."""
         return SolverState(jnp.asarray(as_real("x", x)))
 
     def step(

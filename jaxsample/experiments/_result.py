@@ -38,6 +38,7 @@ class Sweep(Checked):
 
     @property
     def moments(self) -> Moments | None:
+        """With `store="moments"`, those of every fit."""
         return self.fits.moments
 
     def __len__(self) -> int:

@@ -44,6 +44,7 @@ class Measurement(Checked):
 
     @property
     def total_variance(self) -> Array:
+        """Of one gradient, summed over its elements."""
         return self._total(self.variance)
 
     @property

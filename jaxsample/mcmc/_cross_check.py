@@ -167,7 +167,7 @@ def _comparable_draws(target: Any, result: Result) -> PyTree:
             raise TypeError("result comes from a model: pass its js.from_numpyro(...) as target.")
         return result.draws
     latent = target.source.sites.latent
-    shapes = {name: target.constrain.output[name].shape for name in latent}
+    shapes = {name: target.to_values.output[name].shape for name in latent}
     draws = result.draws if isinstance(result.draws, dict) else {}
     if {name: draws[name].shape[2:] for name in latent if name in draws} != shapes:
         raise ValueError(f"result.draws must be a dict with the model's sites, {shapes}.")

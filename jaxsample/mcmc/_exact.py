@@ -75,9 +75,9 @@ def _replaced(block: _Block, key: Array, position: PyTree) -> tuple[PyTree, Arra
 def _constrained(
     block: _Block, target: Target, key: Array, position: PyTree
 ) -> tuple[PyTree, Array]:
-    if not target.constrain.program.jaxpr.eqns:
+    if not target.to_values.program.jaxpr.eqns:
         return _replaced(block, key, position)
-    values, names = target.constrain(position), block.names
+    values, names = target.to_values(position), block.names
 
     def position_with(part: PyTree) -> PyTree:
         free = target.source.unconstrain(target, with_part(values, names, part), "The draw")

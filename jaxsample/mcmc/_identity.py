@@ -79,7 +79,7 @@ def probe(job: Job, positions: PyTree) -> tuple[Arrays, Arrays]:
     starts = jax.tree.map(spread_over_chains, job.devices.to_host(job.starts))
     numbers |= named_leaves({"init": target.centre} if starts is None else {"starts": starts})
     # The threshold or the chance of a rare event does not show in a few values.
-    functions["the constraints or deterministic sites"] = target.constrain
+    functions["the constraints or deterministic sites"] = target.to_values
     if job.kept is not None:
         functions["keep"] = job.kept
         operations = " ".join(operations_of(job.kept.program.jaxpr))

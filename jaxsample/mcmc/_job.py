@@ -66,11 +66,11 @@ class Job(Struct):
 
     @property
     def kept_shapes(self) -> PyTree:
-        return (self.kept or self.target.constrain).output
+        return (self.kept or self.target.to_values).output
 
     @property
     def judged_shapes(self) -> PyTree:
-        return (self.judged or self.target.constrain).output
+        return (self.judged or self.target.to_values).output
 
     @property
     def bytes_per_draw(self) -> int:
@@ -135,9 +135,9 @@ def set_up(
     if judge is None and kept is not None:
         judge = _latent_and(keep, kept, target)
     share = num_chains // devices.count
-    batch_size = part_size(batch_size, share, target.log_density, target.constrain)
+    batch_size = part_size(batch_size, share, target.log_density, target.to_values)
     judged = _chosen("judge", judge, target)
-    names = tuple(_kept_by_name(keep, (kept or target.constrain).output))
+    names = tuple(_kept_by_name(keep, (kept or target.to_values).output))
     return Job(
         kernel, target, starts, kept, judged, num_chains, num_groups, batch_size, store, names
     )
@@ -176,7 +176,7 @@ def _count_chains(num_chains: int | None, starts: PyTree, usual: int) -> int:
 def _chosen(keyword: str, choice: Quantities, target: Target) -> TracedFunction | None:
     if choice is None:
         return None
-    example = target.constrain.output
+    example = target.to_values.output
     if callable(choice):
         chosen = trace_function(keyword, lambda draw: as_arrays(keyword, choice(draw)), example)
     else:

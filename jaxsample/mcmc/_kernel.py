@@ -75,6 +75,7 @@ class Kernel(Struct):
         return self
 
     def default_chains(self, dimension: int) -> int:
+        """How many chains to run when the user does not say."""
         return default_num_chains()
 
     def num_groups(self, dimension: int, num_chains: int) -> int:
@@ -122,6 +123,7 @@ class Kernel(Struct):
         return None
 
     def report(self, tuning: Any, totals: PyTree) -> Report:
+        """Outputs and checks for the result, from the totals of `tally`."""
         return Report({}, ())
 
     def check(self, state: Any) -> tuple[Problem, ...]:

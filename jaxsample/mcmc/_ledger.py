@@ -34,7 +34,7 @@ class Observer(Struct):
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        return cls(job.target.constrain, job.kept, job.judged, job.devices, job.batch_size)
+        return cls(job.target.to_values, job.kept, job.judged, job.devices, job.batch_size)
 
     def __call__(self, positions: PyTree) -> tuple[PyTree, PyTree]:
         def on_device(own: Observer, positions: PyTree) -> tuple[PyTree, PyTree]:

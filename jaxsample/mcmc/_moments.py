@@ -39,9 +39,12 @@ class Moments(Struct):
 
     @property
     def variance(self) -> PyTree:
+        """The square of `sd`."""
         return jax.tree.map(jnp.square, self.sd)
 
     def summary(self) -> Summary:
+        """A table with a row for each scalar quantity."""
+
         def column(tree: PyTree) -> Any:
             leaves = jax.tree.leaves(tree)
             return jnp.concatenate([leaf.ravel() for leaf in leaves]) if leaves else None

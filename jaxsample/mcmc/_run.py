@@ -51,7 +51,7 @@ class Run:
         self._job, self._thin, self._loop = job, thin, loop
         devices, target = job.devices, job.target
         self._key, self._kernel, self._density, self._constrain, self._judged = devices.whole(
-            (key, job.kernel, job.log_density, target.constrain, job.judged)
+            (key, job.kernel, job.log_density, target.to_values, job.judged)
         )
         self._plan: RunPlan | None = None
 

@@ -17,6 +17,7 @@ class Sensor(Struct):
     """Base class of sensor models, whose methods take one observation and one pose."""
 
     def log_likelihood(self, observation: PyTree, pose: Array) -> Array:
+        """The log density of the observation from this pose."""
         raise NotImplementedError
 
     def fit(self, observation: PyTree, pose: Array) -> Array:

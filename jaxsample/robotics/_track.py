@@ -28,6 +28,7 @@ class Track(Checked):
 
     Attributes:
         poses, covariances, probabilities: of the densest cluster, given the log up to that step.
+        fit, updated, searched: as in `Fix`.
         trusted: false at steps where the robot was lost, or might have been in another place.
         state: the last belief, with its `clusters()`, from which `Localizer.step` can go on.
     """

@@ -50,7 +50,7 @@ def as_posterior(
     require_scalar("log_likelihood", own)
     if own.output.dtype.itemsize < 4:
         raise TypeError(f"log_likelihood returns {own.output.dtype}. Compute it in float32.")
-    free = Partial(lambda own, constrain, x: own(constrain(x)), own, target.constrain)
+    free = Partial(lambda own, constrain, x: own(constrain(x)), own, target.to_values)
     return Posterior(
         as_reference("prior", joint, target),
         trace_function("log_likelihood", free, target.centre),

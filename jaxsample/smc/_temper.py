@@ -151,7 +151,7 @@ def temper(
                 population = loop.run("Tempering", lambda at, *_: _advance(job, at), population, 1)
     else:
         population = _advance_to_end(job, population)
-    result = _finish(population, devices.whole(posterior.target.constrain), checks, devices)
+    result = _finish(population, devices.whole(posterior.target.to_values), checks, devices)
     announce(result)
     return result
 

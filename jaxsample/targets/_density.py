@@ -19,7 +19,7 @@ class Density(Source):
     constraints: list[Any]
 
     def unconstrain(self, target: Target, values: PyTree, name: str) -> PyTree:
-        expected = target.constrain.output
+        expected = target.to_values.output
         shapes = jax.tree.map(jnp.shape, values)
         if shapes != jax.tree.map(lambda leaf: leaf.shape, expected):
             raise ValueError(

@@ -104,7 +104,7 @@ class Model(Source):
 
     def blame(self, target: Target) -> str:
         def finite_sites(position: dict[str, Array]) -> dict[str, Array]:
-            trace = _run(self.call, _choosing(target.constrain(position)))
+            trace = _run(self.call, _choosing(target.to_values(position)))
             samples = {name: site for name, site in trace.items() if site["type"] == "sample"}
             return {name: jnp.isfinite(_log_prob(site)).all() for name, site in samples.items()}
 
@@ -139,7 +139,7 @@ class Model(Source):
                 raise ValueError(
                     f"{name} names {key!r}, but the sites that are sampled are {self.sites.latent}."
                 )
-            shape = target.constrain.output[key].shape
+            shape = target.to_values.output[key].shape
             if getattr(value, "shape", None) != shape:
                 raise ValueError(f"{name}[{key!r}] must be an array of shape {shape}.")
 
@@ -183,7 +183,7 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tar
     )
     return Target(
         log_density=trace_function("the model", log_density, centre),
-        constrain=to_values,
+        to_values=to_values,
         centre=centre,
         source=Model(pointwise, arrays, others, structure, sites),
     )

@@ -36,13 +36,13 @@ def as_reference(name: str, value: Any, target: Target) -> Distribution:
     """
     source = target.source
     own = as_fast_distribution(name, source.prior(name) if value is None else as_joint_pair(value))
-    _require_like_position(name, own, source.latent(target.constrain.output))
+    _require_like_position(name, own, source.latent(target.to_values.output))
 
     def sample(own: Distribution, target: Target, key: Array) -> PyTree:
         return target.source.unconstrain(target, own.sample(key), name)
 
     def log_prob(own: Distribution, target: Target, position: PyTree) -> Array:
-        values = cast_like(source.latent(target.constrain(position)), own.sample.output)
+        values = cast_like(source.latent(target.to_values(position)), own.sample.output)
         return own.log_prob(values) + target.source.log_jacobian(position)
 
     return as_distribution(name, (Partial(sample, own, target), Partial(log_prob, own, target)))

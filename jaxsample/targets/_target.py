@@ -44,16 +44,22 @@ class Target(Struct):
 
     Attributes:
         log_density: of a position, with the Jacobians of all constraints.
-        constrain: from a position to the values that users see.
         centre: the position around which chains start.
     """
 
     log_density: TracedFunction
-    constrain: TracedFunction
+    to_values: TracedFunction
     centre: PyTree
     source: Any
 
     def __call__(self, position: PyTree) -> Array:
+        return self.log_density(self._checked(position))
+
+    def constrain(self, position: PyTree) -> PyTree:
+        """The values that users see at one position."""
+        return self.to_values(self._checked(position))
+
+    def _checked(self, position: PyTree) -> PyTree:
         # A traced function sees only leaves, so other names would silently swap the values.
         given, wanted = (jax.tree.map(np.shape, tree) for tree in (position, self.centre))
         structure: Any = jax.tree.structure(position)
@@ -62,4 +68,4 @@ class Target(Struct):
                 f"A position must have the names and shapes of target.centre, {wanted}; got "
                 f"{given}. Its values are unconstrained, but keep their own names."
             )
-        return self.log_density(position)
+        return position

@@ -167,5 +167,6 @@ def test_a_position_with_other_names_or_shapes_is_refused():
     expected = stats.norm.logpdf(2) + stats.halfnorm.logpdf(1)
     np.testing.assert_allclose(target({"mu": 2.0, "sigma": 0.0}), expected, rtol=1e-5)
     for position in ({"mu": 2.0, "log_sigma": 0.0}, {"mu": np.ones(2), "sigma": 0.0}):
-        with pytest.raises(ValueError, match="names and shapes"):
-            target(position)
+        for function in (target, target.constrain):
+            with pytest.raises(ValueError, match="names and shapes"):
+                function(position)
