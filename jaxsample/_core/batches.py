@@ -18,7 +18,7 @@ _WIDEST_UNPARTED = 4
 def batch_size(*functions: TracedFunction, most: int | None = None) -> int:
     """A power of two, smaller for functions that make large arrays from one draw."""
     widest = widest_array(*functions)
-    fitting = min(noise_block_size() // 2, _WIDEST * noise_block_size() // widest)
+    fitting = min(noise_block_size(), _WIDEST * noise_block_size() // widest)
     fitting = fitting if most is None else min(fitting, most)
     return max(_FEWEST, 1 << max(fitting.bit_length() - 1, 0))
 

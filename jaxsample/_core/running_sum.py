@@ -1,11 +1,17 @@
 """Running sums of integers."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Integer
 
 from jaxsample._core.platform import on_cpu
+from jaxsample._core.trees import read_row, write_row
+
+# With twelve, XLA no longer compiles the loop as one, and it is a hundred times slower.
+_AT_A_TIME = 8
 
 
 def running_sum(values: Integer[Array, " n"]) -> Integer[Array, " n"]:
@@ -15,10 +21,16 @@ def running_sum(values: Integer[Array, " n"]) -> Integer[Array, " n"]:
 
 @jax.custom_batching.custom_vmap
 def _by_loop(values: Array) -> Array:
-    def add(total: Array, value: Array) -> tuple[Array, Array]:
-        return total + value, total + value
+    """In place, so that no second array is cleared and filled."""
 
-    return lax.scan(add, jnp.zeros_like(values, shape=()), values, unroll=8)[1]
+    def add(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, rows = carry
+        sums = list(itertools.accumulate(read_row(rows, turn), initial=total))[1:]
+        return sums[-1], write_row(rows, turn, jnp.stack(sums))
+
+    rows = jnp.pad(values, (0, -len(values) % _AT_A_TIME)).reshape(-1, _AT_A_TIME)
+    _, rows = lax.fori_loop(0, len(rows), add, (jnp.zeros_like(values, shape=()), rows))
+    return rows.ravel()[: len(values)]
 
 
 @_by_loop.def_vmap

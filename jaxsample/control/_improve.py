@@ -122,7 +122,9 @@ def _mirrored_noise(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Arra
     half = (*shape[:-1], (shape[-1] + 1) // 2)
     noise = random.bits_to_normal(random.bits(key, half, dtype))
     noise = stored(jnp.where(lax.iota(np.int32, half[-1]) == 0, 0, noise))
-    return jnp.concatenate([noise, -noise], -1)[..., : shape[-1]]
+    # Unlike a concatenation, this fuses into the pass that reads it.
+    both = noise[..., None, :] * np.array([[1], [-1]], dtype)
+    return both.reshape(*shape[:-1], -1)[..., : shape[-1]]
 
 
 def _unless_worse(

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxsample import random
-from jaxsample._core.fusion import fused_sum_length, matmul, short_loop
+from jaxsample._core.fusion import fused_sum_length, matmul, short_loop, stored
 from jaxsample._core.sharding import varying
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import count_rows, read_row, take
@@ -69,7 +69,7 @@ def shortlist(row: Blocks, top_k: Int[Array, ""]) -> Shortlist:
     depth = maxima.shape[1]
     # Written out, as a CPU does not vectorise this sum.
     words = sum(jnp.where(maxima[:, bit] >= floor, _BITS[bit], 0) for bit in range(depth))
-    word, bit, is_block, blocks_fit = _set_bits(jnp.ravel(words), _MOST_BLOCKS)
+    word, bit, is_block, blocks_fit = _set_bits(stored(jnp.ravel(words)), _MOST_BLOCKS)
     logits, tokens = row.read((word // GROUPS * depth + bit) * GROUPS + word % GROUPS)
 
     flags = (logits >= floor) & is_block[:, None]

@@ -19,6 +19,9 @@ TABLE = np.float32([[1, -2, 0.5], [0.3, 0.7, -1]])
         lambda x, t: jax.lax.fori_loop(0, 2, lambda _, y: y * x, jnp.ones(3)),
         lambda x, t: {"fixed": t * TABLE, "none": x[:0].sum(), "count": (x > 0).sum()},
         lambda x, t: (x * TABLE).T.reshape(2, 3) + jax.lax.reshape(x * TABLE, (2, 3), (1, 0)),
+        lambda x, t: jnp.roll(x * TABLE, (1, -1), (0, 1)) + jnp.roll(TABLE * t, 1, 1),
+        lambda x, t: jnp.concatenate([x[2:], x[:1], x[:1]]) + jnp.concatenate([x[::2], x[1:2]]),
+        lambda x, t: jnp.concatenate([x[1:], (2 * x)[:1]]) * jnp.concatenate([x[1:], x]).sum(),
     ],
 )
 def test_it_equals_vmap(function):
