@@ -49,7 +49,9 @@ def assert_keeps(log_probs, logits, setting):
     """The kept set is a prefix of the order, and ends within rounding of where it should."""
     p, min_p = setting["top_p"], setting["min_p"]
     slack = ROUNDING * (p < 1)
-    fewest = oracle.kept(logits, **setting | {"top_p": p - slack, "min_p": min_p * (1 + 1e-5)})
+    # Only its length is used, so it can start from a quicker sort.
+    ranked = np.sort(logits.astype(float))[::-1]
+    fewest = oracle.kept(ranked, **setting | {"top_p": p - slack, "min_p": min_p * (1 + 1e-5)})
     most = oracle.kept(logits, **setting | {"top_p": p + slack, "min_p": min_p * (1 - 1e-5)})
     ids = np.flatnonzero(log_probs > -np.inf)
     assert len(fewest) <= len(ids) <= len(most)

@@ -63,7 +63,8 @@ def test_extreme_words_give_uniforms_inside():
 def test_far_tails_occur_at_their_rate(name):
     # Past the point at which noise from a 23-bit uniform ends.
     edge, sampler = LAWS[name].isf(2e-8), getattr(js.random, name)
-    count = sum(jnp.sum(sampler(key, 10**8) > edge) for key in jax.random.split(KEY, 15))
+    beyond = jax.jit(lambda key: jnp.sum(sampler(key, 10**6) > edge))
+    count = sum(int(beyond(key)) for key in jax.random.split(KEY, 1500))
     assert_count(count, 15 * 10**8, 2e-8)
 
 
