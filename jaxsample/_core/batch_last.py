@@ -120,7 +120,7 @@ def _as_roll(equation: JaxprEqn, slices: dict[Any, JaxprEqn]) -> tuple[Any, tupl
     if len(cuts) < len(equation.invars) or len({id(cut.invars[0]) for cut in cuts}) > 1:
         return None
     whole: Any = cuts[0].invars[0]
-    if not equation.outvars[0].aval.size or whole.aval.shape != equation.outvars[0].aval.shape:
+    if not whole.aval.size or whole.aval.shape != getattr(equation.outvars[0].aval, "shape", None):
         return None
     axis = equation.params["dimension"]
     ends = [(cut.params["start_indices"][axis], cut.params["limit_indices"][axis]) for cut in cuts]
