@@ -43,6 +43,10 @@ def pytest_addoption(parser):
     parser.addoption("--full-compiler", action="store_true", help="compile with XLA's defaults")
 
 
+def pytest_report_header():
+    return f"JAX {jax.__version__}"
+
+
 def pytest_configure(config):
     if not config.option.full_compiler:
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)

@@ -14,7 +14,9 @@ import sys
 
 assert result.ok and js.__file__.startswith(sys.prefix)
 assert js.qmc.sobol(jax.random.key(0), 8, 50).shape == (8, 50), "the package's data are missing"
+coin = lambda: numpyro.sample("coin", dist.Bernoulli(jax.nn.sigmoid(numpyro.sample("x", dist.Normal()))))
 for extra, call in {
+    "funsor": lambda: js.from_numpyro(coin),
     "arviz-base": result.to_arviz,
     "matplotlib": lambda: js.plot.trace(result),
     "orbax-checkpoint": lambda: js.mcmc.read_draws("."),

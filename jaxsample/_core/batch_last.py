@@ -98,7 +98,7 @@ def _evaluate(jaxpr: Jaxpr, inputs: list[_Value], size: int) -> list[_Value]:
     slices = {each.outvars[0]: each for each in jaxpr.eqns if _is_plain_slice(each)}
     for equation in jaxpr.eqns:
         if (roll := _as_roll(equation, slices)) and (whole := read(roll[0])).is_batched:
-            outputs = [_Value(take(whole.array, roll[1]), True)]
+            outputs = [_Value(take(jnp.asarray(whole.array), roll[1]), True)]
         else:
             outputs = _apply(equation, [read(var) for var in equation.invars], size)
         known.update(zip(equation.outvars, outputs, strict=True))

@@ -15,7 +15,12 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.fingerprint import fingerprint, has_custom_derivatives, has_matrix_work
+from jaxsample._core.fingerprint import (
+    fingerprint,
+    has_custom_derivatives,
+    has_matrix_work,
+    operations_of,
+)
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import shapes_of
 
@@ -43,6 +48,11 @@ class Program:
     @functools.cached_property
     def has_matrix_work(self) -> bool:
         return has_matrix_work(self.jaxpr)
+
+    @functools.cached_property
+    def has_products(self) -> bool:
+        """Of a matrix and a vector too, which over a batch is matrix work."""
+        return self.has_matrix_work or "dot_general" in operations_of(self.jaxpr)
 
     def __hash__(self) -> int:
         return self._hash

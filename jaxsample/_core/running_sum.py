@@ -28,6 +28,8 @@ def _by_loop(values: Array) -> Array:
         sums = list(itertools.accumulate(read_row(rows, turn), initial=total))[1:]
         return sums[-1], write_row(rows, turn, jnp.stack(sums))
 
+    if not len(values):
+        return values
     rows = jnp.pad(values, (0, -len(values) % _AT_A_TIME)).reshape(-1, _AT_A_TIME)
     _, rows = lax.fori_loop(0, len(rows), add, (jnp.zeros_like(values, shape=()), rows))
     return rows.ravel()[: len(values)]

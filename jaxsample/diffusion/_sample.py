@@ -113,7 +113,7 @@ def sample(
     steps = (schedule, solver, padded, np.int32(len(times)))
     step = _Step(key, traced, *steps, rows, null, as_clip(clip), tiling, prediction)
     num_turns = tiling.num_tiles * len(times)
-    is_plain = not traced.program.has_matrix_work
+    is_plain = not traced.program.has_products
     (tiles, _), _ = scan_steps(
         "Denoising", step, (tiles, state), num_turns, progress, plain_loops=is_plain
     )

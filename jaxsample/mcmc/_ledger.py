@@ -26,7 +26,7 @@ _FEWEST_SNAPSHOTS = 2048
 class Observer(Struct):
     """From positions to what is kept and what is judged, all ending in the chain axis."""
 
-    constrain: TracedFunction
+    to_values: TracedFunction
     kept: TracedFunction | None
     judged: TracedFunction | None
     devices: Devices
@@ -43,7 +43,7 @@ class Observer(Struct):
         return self.devices.each(on_device, self, positions)
 
     def of_one(self, position: PyTree) -> tuple[PyTree, ...]:
-        draw = self.constrain(position)
+        draw = self.to_values(position)
         return tuple(
             draw if choose is None else choose(draw) for choose in (self.kept, self.judged)
         )

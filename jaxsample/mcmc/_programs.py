@@ -196,7 +196,7 @@ def draw(
 
 @tuned_jit()
 def publish(
-    constrain: TracedFunction,
+    to_values: TracedFunction,
     store: PyTree,
     chains: Chains,
     checks: tuple[Problem, ...],
@@ -204,8 +204,8 @@ def publish(
 ) -> tuple[PyTree, dict[str, Array], PyTree, tuple[Problem, ...]]:
     """Stored records as users see them: draws and statistics, chain x draw x ..., and anchors."""
     positions, stats = store
-    per_chain = jax.vmap(constrain, in_axes=-1)
-    if constrain.captured:
+    per_chain = jax.vmap(to_values, in_axes=-1)
+    if to_values.captured:
         # It reads data, so its intermediates may be too large to hold for all draws at once.
         draws = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), lax.map(per_chain, positions))
     else:

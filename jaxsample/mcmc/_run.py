@@ -50,7 +50,7 @@ class Run:
     def __init__(self, key: Array, job: Job, thin: int, loop: ChunkedLoop) -> None:
         self._job, self._thin, self._loop = job, thin, loop
         devices, target = job.devices, job.target
-        self._key, self._kernel, self._density, self._constrain, self._judged = devices.whole(
+        self._key, self._kernel, self._density, self._to_values, self._judged = devices.whole(
             (key, job.kernel, job.log_density, target.to_values, job.judged)
         )
         self._plan: RunPlan | None = None
@@ -108,7 +108,7 @@ class Run:
 
     def _compile_ahead(self, plan: RunPlan) -> None:
         job = self._job
-        functions = self._kernel, self._density, self._constrain, self._judged
+        functions = self._kernel, self._density, self._to_values, self._judged
         inputs = self._key, functions, job.target.centre, job.starts
         sizes = job.num_chains, plan.num_draws, plan.num_warmup > 0
         compile_ahead(lambda: self._rehearse(plan), inputs, *sizes)
@@ -216,10 +216,10 @@ class DeviceRun(Run):
 
     def _publish(self, store: PyTree) -> tuple[Any, ...]:
         checks, devices = self._start_checks, self._job.devices
-        return programs.publish(self._constrain, store, self._chains, checks, devices)
+        return programs.publish(self._to_values, store, self._chains, checks, devices)
 
     def _judge_segments(self, segments: list[PyTree], anchor: PyTree) -> Verdict:
-        derived = self._judged is not None or bool(self._constrain.program.jaxpr.eqns)
+        derived = self._judged is not None or bool(self._to_values.program.jaxpr.eqns)
         return self._judge(screened_history(segments, anchor, self._judged, derived=derived))
 
     def _stored(self) -> tuple[PyTree, dict[str, Array], None]:

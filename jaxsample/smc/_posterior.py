@@ -50,7 +50,7 @@ def as_posterior(
     require_scalar("log_likelihood", own)
     if own.output.dtype.itemsize < 4:
         raise TypeError(f"log_likelihood returns {own.output.dtype}. Compute it in float32.")
-    free = Partial(lambda own, constrain, x: own(constrain(x)), own, target.to_values)
+    free = Partial(lambda own, to_values, x: own(to_values(x)), own, target.to_values)
     return Posterior(
         as_reference("prior", joint, target),
         trace_function("log_likelihood", free, target.centre),
@@ -68,12 +68,12 @@ def undeclared_simplex(positions: PyTree) -> Problem:
     )
 
 
-def mass_at_bound(constrain: TracedFunction, positions: PyTree) -> Problem:
+def mass_at_bound(to_values: TracedFunction, positions: PyTree) -> Problem:
     """Where particles lie at the last values before a bound, the mass beyond them is lost."""
 
     def values_at(factor: float) -> list[Array]:
         scaled = jax.tree.map(lambda x: factor * x if x.dtype.kind == "f" else x, positions)
-        values = jax.vmap(constrain, -1, -1)(scaled)
+        values = jax.vmap(to_values, -1, -1)(scaled)
         is_named = isinstance(positions, dict)
         return _real_leaves({name: values[name] for name in positions} if is_named else values)
 

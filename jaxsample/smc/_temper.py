@@ -192,7 +192,7 @@ def _advance_to_end(job: Annealing, population: Population) -> Population:
 
 @tuned_jit(runs_briefly=True)
 def _finish(
-    at: Population, constrain: TracedFunction, checks: tuple[Problem, ...], devices: Devices
+    at: Population, to_values: TracedFunction, checks: tuple[Problem, ...], devices: Devices
 ) -> Tempering:
     size = len(at.log_likelihoods)
     stderr = at.evidence.stderr(jnp.zeros_like(at.log_likelihoods))
@@ -220,10 +220,10 @@ def _finish(
         ),
         coarse_density(at.log_likelihoods),
         coarse_positions(at.state.position),
-        mass_at_bound(constrain, at.state.position),
+        mass_at_bound(to_values, at.state.position),
     )
     outputs = blank_if(
-        is_invalid(checks), (jax.vmap(constrain, -1)(at.state.position), at.evidence.total, stderr)
+        is_invalid(checks), (jax.vmap(to_values, -1)(at.state.position), at.evidence.total, stderr)
     )
     samples, *evidence = outputs
     rest = devices.whole((*evidence, at.betas, at.num_stages, at.num_moves))

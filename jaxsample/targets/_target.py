@@ -1,5 +1,6 @@
 """A density on unconstrained space, with the maps to and from the user's own variables."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -44,6 +45,7 @@ class Target(Struct):
 
     Attributes:
         log_density: of a position, with the Jacobians of all constraints.
+        to_values: `constrain` without its check of the position.
         centre: the position around which chains start.
     """
 
@@ -55,8 +57,12 @@ class Target(Struct):
     def __call__(self, position: PyTree) -> Array:
         return self.log_density(self._checked(position))
 
-    def constrain(self, position: PyTree) -> PyTree:
-        """The values that users see at one position."""
+    @property
+    def constrain(self) -> Callable[[PyTree], PyTree]:
+        """From one position to the values that users see. It is a pytree, as the target is."""
+        return jax.tree_util.Partial(Target._constrained, self)
+
+    def _constrained(self, position: PyTree) -> PyTree:
         return self.to_values(self._checked(position))
 
     def _checked(self, position: PyTree) -> PyTree:

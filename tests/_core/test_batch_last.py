@@ -33,6 +33,11 @@ def test_it_equals_vmap(function):
         np.testing.assert_allclose(*pair, rtol=1e-5, atol=1e-5, strict=True)
 
 
+def test_a_numpy_batch_can_be_rolled():
+    x = np.arange(27, dtype="f").reshape(3, 9)
+    np.testing.assert_array_equal(over_last_axis(lambda x: jnp.roll(x, 1), x), np.roll(x, 1, 0))
+
+
 @pytest.mark.parametrize("has_matrices", [False, True])
 def test_a_gradient_over_the_last_axis_equals_vmaps(has_matrices):
     def density(x):
