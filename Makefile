@@ -3,6 +3,7 @@ VENV ?= .venv
 # More requirements for pip, such as jax==0.11.0.
 PINS ?=
 RUN = $(VENV)/bin/python
+PYTEST = $(RUN) -m pytest -n 2 --dist worksteal
 
 .PHONY: demo test test-slow test-install lint manual benchmark benchmark-gpu
 
@@ -10,11 +11,13 @@ demo: $(VENV)/.has-examples
 	$(RUN) examples/click_through.py $(ARGS)
 
 test: $(VENV)/.has-test
-	$(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
 
+# A process for each setting of the compiler, whose tests then share their programs.
 test-slow: $(VENV)/.has-test $(VENV)/.has-transformers
-	$(RUN) -m pytest -n 2 --dist worksteal -m "slow and not full_compiler"
-	$(RUN) -m pytest -n 2 --dist worksteal -m "slow and full_compiler" --full-compiler
+	$(PYTEST) -m "slow(optimised=False)"
+	$(PYTEST) -m "slow and not slow(optimised=False) and not full_compiler"
+	$(PYTEST) -m "slow and full_compiler" --full-compiler
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh

@@ -61,6 +61,8 @@ def pytest_runtest_setup(item):
     runs_long = optimised or (slow and slow.kwargs.get("optimised", True))
     is_off = not (runs_long or item.config.option.full_compiler)
     jax.config.update("jax_disable_most_optimizations", is_off)
+    # For the processes that the test starts.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_off)
 
 
 @pytest.fixture(autouse=True, scope="module")

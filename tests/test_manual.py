@@ -27,7 +27,7 @@ def python_blocks(page):
     return list(map(textwrap.dedent, blocks))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.stem)
 def test_a_pages_code_runs_and_is_ok(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

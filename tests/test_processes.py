@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_two_processes_give_the_exact_answers(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -57,7 +57,7 @@ def test_gradients_hold_the_kept_set_fixed():
     np.testing.assert_allclose(by_temperature, [-score @ [1, 0, 2, 0, 0] / 4, 0, 0], atol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_the_gradient_of_filter_logits_on_long_rows():
     token = int(LOGITS[0].argmax())
     gradient = jax.jit(jax.grad(lambda x: js.decoding.filter_logits(x, top_p=0.9)[token]))

@@ -26,7 +26,7 @@ def test_working_memory_is_within_twice_the_logits(shape, dtype, extras):
     assert memory.temp_size_in_bytes <= 2 * 4 * np.prod(shape)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_many_keys_share_the_work_on_their_logits():
     def sample(key, logits):
         return js.decoding.sample(key, logits, top_p=0.9, log_probs="filtered")

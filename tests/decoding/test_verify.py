@@ -51,7 +51,7 @@ def test_three_tokens_of_a_markov_chain_have_the_targets_joint_distribution(is_g
     assert_frequencies(tokens @ [9, 3, 1], np.einsum("a,ab,bc->abc", p[0], p, p).ravel())
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_model_accepts_all_its_own_drafts_and_a_greedy_one_only_its_best():
     logits = jnp.asarray(np.random.default_rng(0).standard_normal((50, 4, 300)), jnp.bfloat16)
     filtered = js.decoding.filter_logits(logits, top_p=0.7)

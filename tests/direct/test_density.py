@@ -125,13 +125,13 @@ def test_a_spike_on_a_broad_density_is_found_near_a_hint():
         (lambda x: jnp.where(abs(x) < 1, INF, -(x**2)), r"\+inf over a stretch"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_function_that_is_no_density_is_refused(function, message):
     with pytest.raises(js.SamplingError, match=message):
         js.direct.from_density(function, num_cells=4096)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_what_float32_cannot_resolve_is_doubtful():
     with pytest.warns(js.SamplingWarning, match="largest at x = 0.99999"):
         js.direct.from_density(lambda x: -0.5 * jnp.log(x * (1 - x)), 0, 1)

@@ -35,7 +35,7 @@ def test_the_bound_is_found_and_said_to_be_estimated():
     assert "estimated" in repr(result)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_correlated_pytree_in_five_dimensions():
     covariance = 0.5 * np.eye(5) + 0.2
 
@@ -53,7 +53,7 @@ def test_a_correlated_pytree_in_five_dimensions():
     assert abs(result.log_normalizer) < 4 * result.log_normalizer_stderr
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_integers_from_a_proposal_that_needs_jaxs_own_keys():
     result = js.direct.rejection(KEY, dist.Binomial(10, 0.3), dist.Poisson(3.0), 20_000)
     assert_frequencies(result.samples, stats.binom.pmf(np.arange(11), 10, 0.3))

@@ -36,7 +36,7 @@ def test_expectation_takes_any_sampler_and_is_differentiable():
 
 @pytest.mark.parametrize("smooth", [False, True])
 @pytest.mark.parametrize("target", [NORMAL, standard_normal], ids=["plain", "self-normalised"])
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_intervals_cover_and_bounded_weights_do_not_alarm(target, smooth):
     results = repeat(
         lambda key: js.estimate.importance(key, moments, target, WIDE, 2000, smooth=smooth)
@@ -76,7 +76,7 @@ def test_a_narrow_proposal_is_doubtful_until_it_is_defended(target):
 
 
 @pytest.mark.parametrize("count", [4000, 300_001])
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_every_figure_equals_one_computed_from_the_samples(count):
     def run(**options):
         return js.estimate.importance(

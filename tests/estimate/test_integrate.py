@@ -43,7 +43,7 @@ def test_intervals_cover_at_the_resolution_of_float32(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_sine_over_many_blocks(method):
     result = js.estimate.integrate(KEY, jnp.sin, 0, np.pi, 1_000_003, method)
     assert abs(result.value - 2) < 4 * result.stderr < (7e-3 if method in METHODS[:2] else 2e-6)

@@ -66,7 +66,7 @@ def test_an_action_that_the_old_policy_could_not_take():
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_long_horizon_and_missing_actions_are_doubtful(method):
     is_left = np.random.default_rng(0).random((2000, 200)) < 0.5
     new, old = np.log(np.where(is_left, 0.8, 0.2)), np.full(is_left.shape, np.log(0.5))

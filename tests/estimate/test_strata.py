@@ -29,7 +29,7 @@ def test_intervals_cover_and_are_as_narrow_as_theory_says(allocation, stderr):
     assert (results.num_samples == 2000).all()
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_list_of_distributions_over_many_blocks():
     strata = [dist.Normal(0.0, 1.0), dist.Exponential(0.1), lambda key: jnp.float32(100)]
     result = js.estimate.stratified(

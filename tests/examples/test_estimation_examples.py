@@ -8,6 +8,7 @@ from tests.examples.running import run
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.slow(optimised=False)
 def test_the_tour_draws_its_picture(tmp_path):
     assert "NOT OK" not in run("direct_tour.py", tmp_path / "tour.png")
     assert (tmp_path / "tour.png").stat().st_size > 20_000
@@ -20,6 +21,7 @@ def test_even_points_find_pi_faster(tmp_path):
     assert float(slopes["sobol"]) < -0.65 < float(slopes["plain"]) < -0.35
 
 
+@pytest.mark.slow(optimised=False)
 def test_only_the_right_estimate_of_the_rare_event_is_ok():
     output = run("rare_event.py")
     assert re.findall(r": (ok|NOT OK):", output) == ["NOT OK", "NOT OK", "ok"]

@@ -34,7 +34,7 @@ def test_a_users_file(tmp_path):
     assert float(re.search(r"Lift of banner: (\S+)%", output)[1]) == pytest.approx(50, abs=3)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_only_the_tuned_step_is_ok(tmp_path):
     output = run("step_size.py", tmp_path / "steps.png")
     assert re.findall(r"ok: (\w+)", output) == ["False", "False", "True"]
@@ -78,7 +78,7 @@ def test_unusable_files_name_the_cause(tmp_path, text, message):
         read(tmp_path, text)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_the_gallery_is_small_enough_for_the_readme(tmp_path):
     run("gallery.py", tmp_path / "gallery.png")
     assert 50_000 < (tmp_path / "gallery.png").stat().st_size < 150_000

@@ -16,6 +16,7 @@ def numbers(pattern, text):
     return np.array(re.findall(pattern, text), float)
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_small_lattice_matches_enumeration(example):
     ising, temperature = example("ising"), 2.5
     spins = np.array(list(itertools.product((-1, 1), repeat=16))).reshape(-1, 4, 4)
@@ -36,12 +37,14 @@ def test_the_ising_example_finds_onsagers_values(tmp_path):
     assert (tmp_path / "ising.png").stat().st_size > 0
 
 
+@pytest.mark.slow(optimised=False)
 def test_the_network_matches_enumeration():
     mean, error, exact = numbers(r"= (\S+) \+- (\S+); exactly (\S+)", run("bayes_network.py")).T
     assert len(mean) == 3
     assert np.all(abs(mean - exact) < 4.2 * error)
 
 
+@pytest.mark.slow(optimised=False)
 def test_both_evidences_match_their_closed_forms():
     output = run("compare_models.py")
     value, error, exact = numbers(r"evidence (\S+) \+- (\S+); exactly (\S+)", output).T

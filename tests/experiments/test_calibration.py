@@ -32,14 +32,13 @@ def true_log_likelihood(parameters, dataset):
     return dist.Normal(x @ parameters["weights"], parameters["noise"]).log_prob(y).sum()
 
 
-def calibrate(quantities=true_log_likelihood, centre=0.0, power=1.0, **options):
+def calibrate(quantities=true_log_likelihood, centre=0.0, power=1.0):
     settings = np.array([centre, power])
     return js.experiments.calibrate(
         KEY,
         simulate,
         lambda d: js.from_numpyro(regression, *d, settings),
         quantities=quantities,
-        **options,
     )
 
 
@@ -52,12 +51,12 @@ def test_a_thousand_regressions_pass_and_wrong_models_fail():
     assert_frequencies(result.ranks["noise"], np.ones(100))
     assert "1,000 fits" in repr(result)
     with pytest.warns(js.SamplingWarning, match=r"worst is weights\[.\].* lies too high"):
-        assert not calibrate(centre=1.5, num_datasets=250).ok
+        assert not calibrate(centre=1.5).ok
     with pytest.warns(js.SamplingWarning, match="is too narrow"):
         calibrate(None, power=1.5)
     # The prior itself has uniform ranks in every parameter.
     with pytest.warns(js.SamplingWarning, match="1 of 6 quantities. The worst is quantities"):
-        calibrate(power=1e-7, num_datasets=250)
+        calibrate(power=1e-7)
 
 
 @pytest.mark.slow

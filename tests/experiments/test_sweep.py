@@ -66,7 +66,7 @@ def test_a_longer_attempt_replaces_one_that_failed():
     assert_mean(result.draws[4], MEANS[4])
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_over_a_mesh_and_under_jit_with_moments_alone(mesh):
     assert_standard(fit(MEANS[:11], SDS[:11], np.zeros(11), mesh=mesh).draws, MEANS[:11], SDS[:11])
     with jax.enable_x64():
@@ -86,7 +86,7 @@ def test_exact_draws_can_read_their_data_set():
     assert_mean(np.moveaxis(result.draws["k"], 0, -1), chances)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_an_invalid_fit_has_no_probability():
     with pytest.warns(js.SamplingWarning, match="1 of 2 fits"):
         result = fit(np.array([0, np.nan]), np.ones(2), np.zeros(2), keep=lambda x: x > 0)
@@ -97,7 +97,7 @@ def model(y):
     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_list_of_data_sets_for_a_model():
     datasets = [{"y": [value, 0.0, 1.0]} for value in (0.0, 4.0)]
     result = js.experiments.sweep(KEY, lambda data: js.from_numpyro(model, **data), datasets)

@@ -77,14 +77,14 @@ def test_stuck_draws_cannot_hide_behind_their_large_error(checked, monkeypatch):
         js.mcmc.cross_check(NUTS_KEY, target, result.replace(draws=stuck))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_function_with_constraints():
     init, bounds = {"mu": 0.0, "sigma": 1.0}, {"sigma": constraints.positive}
     result = js.mcmc.sample(KEY, log_density, init, constraints=bounds)
     assert js.mcmc.cross_check(NUTS_KEY, log_density, result).ok
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_it_says_when_nuts_did_not_converge(checked):
     target, result, _ = checked
     with pytest.warns(js.SamplingWarning, match="NUTS itself did not converge"):

@@ -69,7 +69,7 @@ def test_draws_that_round_onto_a_bound_are_kept():
     assert_mean(result.draws["p"], 0.5)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_draws_beyond_a_bound_are_rejected():
     result = draws_alone(lambda key: jax.random.normal(key), constraints.positive)
     assert_mean(result.draws["p"], stats.halfnorm.mean())
@@ -103,7 +103,7 @@ def test_enumeration_leaves_a_value_that_it_does_not_list():
         js.mcmc.sample(KEY, flat, 7, kernel=kernel)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_discrete_mode_far_from_init_is_reported():
     def target(at):
         return -((at["x"] - jnp.array([-1, 0, 12])[at["k"]]) ** 2) / 2
@@ -128,7 +128,7 @@ def test_enumeration_of_an_array_with_a_forbidden_value():
     assert_frequencies(np.searchsorted(values, result.draws) @ [16, 4, 1], chances)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_discrete_and_continuous_blocks_mix():
     weights, means = np.array([0.2, 0.5, 0.3]), np.array([-1.0, 0.5, 2.0])
 
@@ -144,7 +144,7 @@ def test_discrete_and_continuous_blocks_mix():
     assert_mean((draws["y"] - draws["x"]) ** 2, 4)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_draw_sees_and_gives_a_models_constrained_values():
     y = np.array([0.4, 2.1, 1.3, 3.0, 1.7])
 
@@ -166,7 +166,7 @@ def test_a_draw_sees_and_gives_a_models_constrained_values():
     assert_mean(draws["precision"] ** 2, exact.moment(2))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_an_ensemble_and_a_gibbs_as_blocks():
     kernel = Gibbs({"x": js.mcmc.Stretch(), ("y",): Gibbs({"y": RandomWalk()})})
     result = js.mcmc.sample(KEY, correlated, ORIGIN, kernel=kernel, num_draws=3000)

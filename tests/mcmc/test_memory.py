@@ -159,7 +159,7 @@ def test_a_thinned_series_holds_evenly_spaced_rows_at_every_length():
         assert min(count, 3) <= len(series.slots(count)) <= 7
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_model_keeps_a_function_of_its_sites_under_jit_and_in_parts():
     target = js.from_numpyro(conjugate_regression)
 

@@ -111,7 +111,7 @@ def test_centred_eight_schools_is_right_or_reported():
         assert not result.ok or np.mean(result.draws["tau"] < 0.5) == pytest.approx(0.1, abs=0.015)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 @pytest.mark.parametrize("kernel", [js.mcmc.HMC(), js.mcmc.RandomWalk()], ids=["HMC", "RandomWalk"])
 def test_an_improper_target_is_reported(kernel):
     with pytest.warns(js.SamplingWarning):
@@ -149,13 +149,13 @@ def test_a_rare_nan_is_not_thinned_away():
         js.mcmc.sample(KEY, modes(), 0.0, judge=lambda x: jnp.log(largest - x), **keywords)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_all_chains_starting_on_a_kink():
     draws = js.mcmc.sample(KEY, lambda x: -jnp.sqrt(x @ x), starts=np.zeros((64, 3))).draws
     assert_mean(np.linalg.norm(draws, axis=-1), 3)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_float32_position_with_a_float64_density():
     with jax.enable_x64():
         draws = js.mcmc.sample(

@@ -52,7 +52,7 @@ def test_too_few_round_trips_are_reported():
         assert not walk(wide(1, sd=1e-3), num_draws=1000).ok
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_reference_that_misses_some_of_the_target_is_reported():
     with pytest.warns(js.SamplingWarning, match="wider reference"):
         walk(dist.Uniform(-10.5, 15.0).expand([1]).to_event(1), num_draws=1000)
@@ -67,7 +67,7 @@ def test_all_chains_start_in_the_lighter_mode(dimension):
     assert abs(result.log_evidence) < 4 * result.log_evidence_stderr
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_curved_targets_evidence():
     kernel = ParallelTempering(wide(2))
     result = js.mcmc.sample(KEY, hard_targets.banana, np.zeros(2), kernel=kernel)
@@ -75,7 +75,7 @@ def test_a_curved_targets_evidence():
     assert_mean(result.draws, 1.859966)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_models_prior_is_its_reference():
     target = js.from_numpyro(hard_targets.conjugate_regression)
     result = js.mcmc.sample(KEY, target, kernel=ParallelTempering(kernel=RandomWalk()))
@@ -84,7 +84,7 @@ def test_a_models_prior_is_its_reference():
     assert_mean(result.draws["weights"], hard_targets.REGRESSION_MEAN)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_gibbs_inside_crosses_between_discrete_modes():
     def target(at):
         return jnp.log(jnp.array([0.3, 0.7]))[at["k"]] + dist.Normal(16.0 * at["k"] - 8).log_prob(

@@ -104,7 +104,7 @@ def test_a_long_series_far_from_zero_keeps_its_precision():
     np.testing.assert_allclose(result.variance, np.var(np.float64(result.state.particles)), 1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_memory_does_not_grow_with_the_steps():
     def temporaries(num_steps):
         run = jax.jit(lambda y: js.smc.particle_filter(KEY, kalman.MODEL, y, y))

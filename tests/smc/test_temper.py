@@ -79,7 +79,7 @@ def test_doubtful_likelihoods(settings, message):
         assert not measure(**settings).ok
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_masked_site_is_flat():
     def model():
         x = numpyro.sample("x", dist.Normal(0.0, 3.0).expand([1]).mask(False).to_event(1))
@@ -88,7 +88,7 @@ def test_a_masked_site_is_flat():
     assert_evidence(js.smc.temper(KEY, js.from_numpyro(model), kernel=WALK), 0, 0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_simplex_that_numpyro_does_not_describe():
     def counts(p):
         return 5 * jnp.log(p[0]) + jnp.log(p[1])
@@ -102,7 +102,7 @@ def test_a_simplex_that_numpyro_does_not_describe():
     assert_evidence(result, exact, 0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_vague_prior_is_reported_only_if_its_lost_mass_matters():
     def count(observed):
         likelihood = Partial(lambda n, rate: n * jnp.log(rate) - rate, observed)
@@ -144,7 +144,7 @@ def test_the_weights_of_far_modes(dimension):
     assert_evidence(result, 0, 0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_curved_targets_evidence():
     prior = wide(2)
     result = js.smc.temper(KEY, prior, over(prior, hard_targets.banana), num_particles=100_000)
