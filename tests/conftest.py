@@ -34,7 +34,7 @@ if jax.__version_info__ < (0, 11):
     QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"
 
 jax.config.update("jax_num_cpu_devices", 4)
-# Source locations in compiled programs, and frequent collections, would add a tenth to the time.
+# Source locations in compiled programs, and frequent collections, would only cost time.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000)
 
