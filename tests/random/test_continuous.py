@@ -63,9 +63,10 @@ def test_extreme_words_give_uniforms_inside():
 def test_far_tails_occur_at_their_rate(name):
     # Past the point at which noise from a 23-bit uniform ends.
     edge, sampler = LAWS[name].isf(2e-8), getattr(js.random, name)
-    beyond = jax.jit(lambda key: jnp.sum(sampler(key, 10**6) > edge))
+    # A size that takes both words of each run of the cipher.
+    beyond = jax.jit(lambda key: jnp.sum(sampler(key, 2**20) > edge))
     count = sum(int(beyond(key)) for key in jax.random.split(KEY, 1500))
-    assert_count(count, 15 * 10**8, 2e-8)
+    assert_count(count, 1500 * 2**20, 2e-8)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
