@@ -162,11 +162,13 @@ def _ours(posterior: Posterior, kept: list[dict[str, jax.Array]]) -> Sampler:
 
 
 def _require_reference(posterior: Posterior, runs: list[dict[str, jax.Array]]) -> None:
-    """The sds are those of all runs: one right run in forty is 5% off in eight schools' tau."""
-    mean_error = max(posteriors.errors(posterior, draws)[0] for draws in runs)
+    """Only the pooled sds must be within 5%: one right run in forty is not, in eight schools."""
+    mean_error, sd_error = np.max([posteriors.errors(posterior, draws) for draws in runs], axis=0)
     pooled = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *runs)
-    sd_error = posteriors.errors(posterior, pooled)[1]
-    require(mean_error < 0.06 and sd_error < 0.05, "the draws do not match the reference")
+    require(
+        mean_error < 0.06 and sd_error < 0.1 and posteriors.errors(posterior, pooled)[1] < 0.05,
+        "the draws do not match the reference",
+    )
 
 
 def _rate(
