@@ -71,11 +71,11 @@ def density_target(
     if constraints is None:
         return Target(user_density, trace_function("constraints", lambda x: x, init), init, source)
     centre = evaluate(trace_function("constraints", source.to_position, init), init)
-    constrain = trace_function("constraints", source.to_values, centre)
+    to_values = trace_function("constraints", source.to_values, centre)
     free_density = trace_function(
-        "target", lambda x: user_density(constrain(x)) + source.log_jacobian(x), centre
+        "target", lambda x: user_density(to_values(x)) + source.log_jacobian(x), centre
     )
-    return Target(free_density, constrain, centre, source)
+    return Target(free_density, to_values, centre, source)
 
 
 def _is_interior(value: Array, constraint: Any) -> Array:
