@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.fingerprint import equations_of, has_matrix_work
@@ -135,11 +135,13 @@ def _apply(equation: JaxprEqn, inputs: list[_Value], size: int) -> list[_Value]:
     if not any(flags):
         return [_Value(array, False) for array in bind(*arrays)]
     if name == "jit":
-        consts = [_Value(const, False) for const in params["jaxpr"].consts]
-        return _evaluate(params["jaxpr"].jaxpr, consts + inputs, size)
+        return _call(params["jaxpr"], inputs, size)
+    mapped = jax.vmap(bind, [-1 if flag else None for flag in flags], -1)
     shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
     if name in _BROADCASTING:
         outputs = bind(*(_spread(value, shape, size) for value in inputs))
+    elif name == "custom_jvp_call" and not params["symbolic_zeros"]:
+        outputs = _with_slopes_of(mapped, params["call_jaxpr"], flags)(*arrays)
     elif name == "broadcast_in_dim":
         kept = (*params["broadcast_dimensions"], len(shape))
         outputs = [lax.broadcast_in_dim(arrays[0], (*shape, size), kept)]
@@ -148,8 +150,25 @@ def _apply(equation: JaxprEqn, inputs: list[_Value], size: int) -> list[_Value]:
     elif name in _FOLDS and 0 < arrays[0].size <= _LONGEST_FOLD * math.prod(shape) * size:
         outputs = [_folded(_FOLDS[name], arrays[0], params["axes"])]
     else:
-        outputs = jax.vmap(bind, [-1 if flag else None for flag in flags], -1)(*arrays)
+        outputs = mapped(*arrays)
     return [_Value(array, True) for array in outputs]
+
+
+def _call(closed: ClosedJaxpr, inputs: list[_Value], size: int) -> list[_Value]:
+    return _evaluate(closed.jaxpr, [_Value(const, False) for const in closed.consts] + inputs, size)
+
+
+def _with_slopes_of(
+    mapped: Callable[..., list[Array]], closed: ClosedJaxpr, flags: list[bool]
+) -> Callable[..., list[Array]]:
+    """The values of `closed`, with the batch kept last, and the derivative rule of `mapped`."""
+
+    @jax.custom_jvp
+    def call(*arrays: Any) -> list[Array]:
+        return _outputs(closed.jaxpr, closed.consts, list(map(_Value, arrays, flags)))
+
+    call.defjvp(lambda arrays, slopes: jax.jvp(mapped, arrays, slopes))
+    return call
 
 
 def _bind(equation: JaxprEqn, *arrays: Any) -> list[Array]:

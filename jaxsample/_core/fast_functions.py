@@ -26,7 +26,6 @@ _SWAPS = {
     jax.lax.erf_inv_p: jax.jit(erf_inv),
 }
 _LOGADDEXP = jax.jit(logaddexp)
-_HAS_SLOW_LOG1P = jax.__version_info__ < (0, 12)
 _ENTERED = ("jit", "scan", "cond", "while")
 
 
@@ -40,7 +39,7 @@ def with_fast_functions(functions: Tree) -> Tree:
 
 def with_fast_logaddexp(functions: Tree) -> Tree:
     """The same for `logaddexp` alone, as in `softplus` and `log_sigmoid`. It loses no digits."""
-    return _with_swaps(functions, _logaddexp) if _HAS_SLOW_LOG1P else functions
+    return _with_swaps(functions, _logaddexp)
 
 
 def _elementary(equation: JaxprEqn) -> Callable[..., Any] | None:

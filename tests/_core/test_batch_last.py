@@ -54,6 +54,40 @@ def test_a_gradient_over_the_last_axis_equals_vmaps(has_matrices):
     assert suits_plain_loops([traced], 9) != has_matrices
 
 
+@pytest.mark.parametrize("symbolic_zeros", [False, True])
+def test_a_derivative_rule_of_the_users_own_is_kept(symbolic_zeros):
+    @jax.custom_jvp
+    def rounded(x, scale, count):
+        return jnp.round(x) * scale, count + 1
+
+    def straight_through(primals, slopes):
+        slope = slopes[0] * primals[1]
+        if symbolic_zeros:
+            assert isinstance(slopes[1], jax.custom_derivatives.SymbolicZero)
+        return rounded(*primals), (slope, np.zeros((), jax.dtypes.float0))
+
+    rounded.defjvp(straight_through, symbolic_zeros)
+
+    def total(x):
+        return over_last_axis(lambda one: jnp.multiply(*rounded(one, TABLE[0], 2)), x).sum()
+
+    x = np.random.default_rng(0).standard_normal((3, 9), "f")
+    value, slopes = jax.jit(jax.value_and_grad(total))(x)
+    np.testing.assert_allclose(value, 3 * (TABLE[0] @ x.round()).sum(), rtol=1e-6)
+    np.testing.assert_allclose(slopes, np.broadcast_to(3 * TABLE[0, :, None], x.shape))
+
+
+def test_the_batch_stays_last_inside_a_function_with_a_derivative_rule():
+    @jax.custom_jvp
+    def step(x):
+        return jnp.where(x > 0, 1, x)
+
+    step.defjvps(lambda slope, *_: slope)
+    program = str(jax.make_jaxpr(lambda x: over_last_axis(step, x))(np.zeros((3, 9), "f")))
+    assert "[3,9]" in program
+    assert "[9,3]" not in program
+
+
 def test_references_and_sharded_values_are_left_to_vmap(mesh):
     def doubled(x):
         values = jax.new_ref(x)

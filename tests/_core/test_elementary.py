@@ -67,4 +67,4 @@ def test_only_jaxs_own_logaddexp_is_swapped():
         swapped = with_fast_logaddexp(trace_function("f", function, jnp.zeros(())))
         np.testing.assert_allclose(swapped(0.5), function(0.5), rtol=1e-6)
         is_kept = "log1p" in str(swapped.program.jaxpr)
-        assert is_kept != (is_jaxs and jax.__version_info__ < (0, 12))
+        assert is_kept != is_jaxs
