@@ -81,11 +81,20 @@ def cauchy(
     )
 
 
-def as_location_and_scale(loc: ArrayLike, scale: ArrayLike) -> tuple[Array, Array]:
-    centre, spread = as_real("loc", loc), as_real("scale", scale)
+def as_location_and_scale(loc: ArrayLike, scale: ArrayLike, **others: ArrayLike) -> list[Array]:
+    """They and any `others` in one dtype. As in JAX, Python's numbers give way to arrays."""
+    given = {"loc": loc, "scale": scale, **others}
+    arrays = {name: as_real(name, value) for name, value in given.items()}
+    typed = [arrays[name] for name, value in given.items() if not _is_weak(value)]
+    dtype = jnp.result_type(*(typed or arrays.values()))
+    centre, spread, *rest = (array.astype(dtype) for array in arrays.values())
     require(is_finite(centre), "loc must be finite; got {loc}.", loc=loc)
     require(is_positive(spread), "scale must be positive and finite; got {scale}.", scale=scale)
-    return centre, spread
+    return [centre, spread, *rest]
+
+
+def _is_weak(value: Any) -> bool:
+    return type(value) in (int, float) or getattr(value, "weak_type", False)
 
 
 def _refuse_shape_as(name: str, value: Any, shape: Any) -> None:
@@ -122,7 +131,7 @@ def _exponential(key: Array, rate: Array, shape: Shape) -> Array:
 
 @tuned_jit(static_argnums=3)
 def _cauchy(key: Array, loc: Array, scale: Array, shape: Shape) -> Array:
-    signed = signed_tail(fused_bits(key, shape, jnp.result_type(loc, scale)))
+    signed = signed_tail(fused_bits(key, shape, loc.dtype))
     tail = jnp.abs(signed)
     # The tangent of an angle near a right one is the reciprocal of that of the small remainder.
     slope = jnp.tan(np.pi / 2 * jnp.minimum(tail, 1 - tail))

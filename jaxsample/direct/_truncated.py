@@ -9,7 +9,7 @@ import numpy as np
 from jax.scipy.special import erfc, erfcx, ndtri
 from jaxtyping import Array, ArrayLike
 
-from jaxsample._core.arguments import Shape, as_key, as_real, is_positive, require, shape_for
+from jaxsample._core.arguments import Shape, as_key, is_positive, require, shape_for
 from jaxsample._core.platform import tuned_jit
 from jaxsample.direct._inversion import as_location_and_scale
 from jaxsample.random._bits import fused_bits
@@ -43,8 +43,8 @@ def truncated_normal(
     The bounds are in the draws' own units, unlike SciPy's. Draws are differentiable in all four
     parameters, which broadcast to `shape`. A bad traced parameter gives NaN.
     """
-    lower, upper = as_real("lower", lower), as_real("upper", upper)
-    parameters = lower, upper, *as_location_and_scale(loc, scale)
+    loc, scale, lower, upper = as_location_and_scale(loc, scale, lower=lower, upper=upper)
+    parameters = lower, upper, loc, scale
     shape = shape_for("The parameters", shape, *(parameter.shape for parameter in parameters))
     require(lower < upper, "lower must be less than upper; got {a} and {b}.", a=lower, b=upper)
     return _truncated_normal(as_key(key), parameters, shape)
@@ -52,9 +52,8 @@ def truncated_normal(
 
 @tuned_jit(static_argnums=2)
 def _truncated_normal(key: Array, parameters: tuple[Array, ...], shape: Shape) -> Array:
-    dtype = jnp.result_type(*parameters)
-    lower, upper, loc, scale = (parameter.astype(dtype) for parameter in parameters)
-    draws = _quantile(signed_tail(fused_bits(key, shape, dtype)), lower, upper, loc, scale)
+    lower, upper, loc, scale = parameters
+    draws = _quantile(signed_tail(fused_bits(key, shape, loc.dtype)), *parameters)
     return jnp.where((lower < upper) & jnp.isfinite(loc) & is_positive(scale), draws, np.nan)
 
 

@@ -95,3 +95,14 @@ def test_reversed_bounds():
         js.direct.truncated_normal(KEY, 2, 1)
     draws = jax.jit(js.direct.truncated_normal)(KEY, jnp.array([0, 2, np.nan]), 1)
     np.testing.assert_array_equal(np.isnan(draws), [False, True, True])
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [lambda x: js.direct.truncated_normal(KEY, x, 2.0), lambda x: js.direct.cauchy(KEY, x)],
+)
+def test_python_numbers_take_the_dtype_of_the_arrays(draw):
+    with jax.enable_x64():
+        assert draw(np.ones(3, "f")).dtype == np.float32
+        assert jax.eval_shape(draw, np.ones(3, "f")).dtype == np.float32
+        assert jax.eval_shape(draw, 1.0).dtype == np.float64
