@@ -5,13 +5,13 @@ import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxsample._core.arguments import as_key
 from jaxsample._core.distributions import nan_as_impossible
 from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
+from jaxsample._core.fusion import stored
 from jaxsample._core.platform import default_num_chains, tuned_jit
 from jaxsample._core.problems import Problem
 from jaxsample._core.struct import Struct
@@ -173,8 +173,8 @@ def accept_or_reject(
 ) -> tuple[AnyState, Float[Array, " chain"]]:
     """The Metropolis rule: each chain's next state, and its probability of accepting."""
     acceptance = jnp.exp(jnp.minimum(nan_as_impossible(log_ratio), 0))
-    # The barrier stops XLA from evaluating the density again for every leaf.
-    acceptance = jax.lax.optimization_barrier(acceptance)
+    # Or XLA evaluates the density again for every coordinate.
+    acceptance = stored(acceptance)
     accepted = uniform < acceptance
     return tree_where(accepted, proposal, state), acceptance
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxsample import random
 from jaxsample._core.arguments import as_arrays, is_concrete, is_positive
 from jaxsample._core.functions import TracedFunction
+from jaxsample._core.fusion import stored
 from jaxsample._core.problems import Problem, invalid
 from jaxsample._core.struct import Struct
 from jaxsample.mcmc._flat import FlatState, Layout, flatten, require_real
@@ -87,10 +88,11 @@ class RandomWalk(Kernel):
     def move(
         self, noise: Array, target: LogDensity, state: FlatState, tuning: Any
     ) -> tuple[FlatState, Info]:
-        # Made from its bits only here, the noise fuses with the step and is never stored.
+        # Made from its bits only here, the noise fuses with a step of fixed scale.
         normal, uniform = random.bits_to_normal(noise[:-1]), random.bits_to_uniform(noise[-1])
         if self.scale is None:
-            flat = state.flat + tuning.step_size * tuning.metric.push(normal)
+            # A dense metric reads each row many times.
+            flat = state.flat + tuning.step_size * tuning.metric.push(stored(normal))
         else:
             flat = state.flat + tuning.push(normal)
         log_density = log_densities(target, state.layout.unflatten(flat))
