@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 REPORTERS = {
     "invalid": (1, "Invalid"),
     "doubtful": (1, "Doubtful"),
+    "imprecise": (1, "Doubtful"),
     "warn": (0, "Doubtful"),
     "test": (2, "Doubtful"),
 }

@@ -33,12 +33,17 @@ class SamplingWarning(UserWarning):
 
 
 class Problem(Struct):
-    """One check's outcome. `message` is a format string over `details`."""
+    """One check's outcome. `message` is a format string over `details`.
+
+    Attributes:
+        rounding: for a problem that float64 may cure, the part of `message` that gives the cause.
+    """
 
     occurred: Array
     details: dict[str, Any]
     message: str = static()
     invalidates: bool = static()
+    rounding: str | None = static(default=None)
 
     def describe(self) -> list[str]:
         """The message if the problem occurred; under `vmap`, one for each run that it hit."""

@@ -1,8 +1,10 @@
 """Whether floating-point numbers are fine enough for a log density and its positions."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample._core.problems import Problem, doubtful
 
@@ -11,13 +13,19 @@ COARSEST_LOG_DENSITY = 0.25
 _COARSEST_POSITION = 0.2
 
 
+def imprecise(occurred: ArrayLike, cause: str, advice: str, **details: Any) -> Problem:
+    """A doubt that rounding causes. `advice` is a sentence without its end, where the cure goes."""
+    cure = "and keep every array in float64." if jax.enable_x64.value else USE_FLOAT64
+    return doubtful(occurred, f"{cause} {advice}, {cure}", **details).replace(rounding=cause)
+
+
 def coarse_density(log_density: Array) -> Problem:
     size = jnp.abs(log_density).min()
-    return doubtful(
+    return imprecise(
         spacing(size) > COARSEST_LOG_DENSITY,
         f"The log density is about {{size:.1e}} in size, where {log_density.dtype} moves in steps "
-        f"of {{spacing:g}}, too coarse to compare positions. Drop its constant terms, "
-        f"{USE_FLOAT64}",
+        "of {spacing:g}, too coarse to compare positions.",
+        "Drop its constant terms",
         size=size,
         spacing=spacing(size),
     )
@@ -34,8 +42,8 @@ def coarse_positions(positions: PyTree) -> Problem:
         for leaf in jax.tree.leaves(positions)
         if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.shape[-1] >= 4
     ]
-    return doubtful(
+    return imprecise(
         jnp.max(jnp.array([0.0, *shares])) > _COARSEST_POSITION,
-        "The chains stand on only a few floating-point values of a parameter. If it is far from "
-        f"zero for its spread, subtract a typical value from it, {USE_FLOAT64}",
+        "The chains stand on only a few floating-point values of a parameter.",
+        "If it is far from zero for its spread, subtract a typical value from it",
     )
