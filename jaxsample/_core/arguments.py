@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jaxsample._core.narrowing import NeedsFloat64
+
 Shape = tuple[int, ...]
 
 
@@ -155,11 +157,8 @@ def as_arrays(name: str, tree: PyTree) -> PyTree:
             raise TypeError(f"{name} must be real; split complex numbers into their two parts.")
         if dtype.kind in "iu" and not isinstance(leaf, jax.Array):
             limits = np.iinfo(dtype)
-            require(
-                (limits.min <= leaf) & (leaf <= limits.max),
-                f"{name} holds integers too large for {dtype}. Subtract an offset, such as the "
-                "first time stamp, or make them floats.",
-            )
+            if not np.all((limits.min <= leaf) & (leaf <= limits.max)):
+                raise NeedsFloat64(f"{name} holds integers too large for {dtype}.")
         return jnp.asarray(leaf if isinstance(leaf, jax.Array) else np.array(leaf, dtype), dtype)
 
     return jax.tree.map(convert, tree)

@@ -3,6 +3,9 @@
 A save is `save-NNNNNN/`, with `record.json` and the Orbax checkpoints `state/` and, if there are
 new ones, `draws/`. Only the last two keep their state. Orbax checks no array, so the record holds
 each one's name, shape, dtype and CRC-32, and a CRC-32 of its own.
+
+A run that the library has turned to float64 keeps its saves in `float64/`, beside the others.
+Format 1 has no such folder, and its records lack `float64_reason` and `has_circles`.
 """
 
 import contextlib
@@ -21,7 +24,7 @@ import numpy as np
 
 from jaxsample._core.extras import import_extra
 
-FORMAT = 1
+FORMAT = 2
 Arrays = dict[str, np.ndarray]
 
 _SAVE, _SCRATCH = re.compile(r"save-(\d{6,})"), re.compile(r"save-[0-9a-f]{32}\.partial")
@@ -46,6 +49,9 @@ class Folder:
     def last(self) -> int:
         """The number of the last save; 0 if there is none."""
         return self._numbers[-1] if self._numbers else 0
+
+    def for_float64(self) -> "Folder":
+        return Folder(self.path / "float64")
 
     def numbers_with_draws(self) -> list[int]:
         return [number for number in self._numbers if (self._save(number) / "draws").exists()]

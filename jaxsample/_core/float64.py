@@ -1,18 +1,23 @@
 """Running a call again in float64, where float32 is what is wrong with its answer."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jaxsample._core.narrowing import NeedsFloat64
 from jaxsample._core.platform import is_bare
 from jaxsample._core.problems import Checked, Problem, describe
+from jaxsample._core.trees import map_in_order
 
 Result = TypeVar("Result", bound=Checked)
 
 _PLATFORMS_WITH_FLOAT64 = ("cpu", "gpu")
+_REASON = contextvars.ContextVar[str | None]("reason", default=None)
 
 
 def can_turn_to_float64() -> bool:
@@ -30,34 +35,76 @@ def reason_for_float64(problems: Iterable[Problem]) -> str | None:
 
 
 def with_enough_precision(run: Callable[[], Result]) -> Result:
-    """`run()`, and if it reports rounding, `run()` again in float64.
+    """`run()`, and if it reports rounding or raises `NeedsFloat64`, `run()` again in float64.
 
-    `run` must start from the user's own arguments, and neither warn nor raise for rounding. Its
-    result needs a static field `float64_reason`.
+    `run` must start from the user's own arguments, and must not warn. Its result needs a static
+    field `float64_reason`.
     """
-    result = run()
-    reason = reason_for_float64(result.checks)
-    return result if reason is None else in_float64(run, reason)
+    try:
+        result = run()
+    except NeedsFloat64 as error:
+        if not can_turn_to_float64():
+            raise
+        reason = error.cause
+    else:
+        if (found := reason_for_float64(result.checks)) is None:
+            return result
+        try:
+            return in_float64(run, found)
+        except (TypeError, ValueError):
+            # The user's code is tied to float32, or float64 does not fit. The report stands.
+            return result
+    return in_float64(run, reason)
 
 
 def in_float64(run: Callable[[], Result], reason: str) -> Result:
-    """`run()` with float64 on. Its 64-bit arrays come back as NumPy's, which JAX cannot round."""
+    """`run()` with float64 on, with the reason recorded."""
+    with widening(reason):
+        return kept_wide(run()).replace(float64_reason=reason)
+
+
+@contextlib.contextmanager
+def widening(reason: str = "") -> Iterator[None]:
+    """Float64 on the library's own account, in which `widened` acts."""
+    token = _REASON.set(reason)
+    try:
+        with jax.enable_x64():
+            yield
+    finally:
+        _REASON.reset(token)
+
+
+def reason_for_widening() -> str | None:
+    """None outside `widening`."""
+    return _REASON.get()
+
+
+def is_widening() -> bool:
+    return reason_for_widening() is not None
+
+
+def widened(tree: PyTree) -> PyTree:
+    """Inside `widening`, a user's float32 arrays as float64, so that what meets them is too."""
+
+    def widen(leaf: Any) -> Any:
+        if isinstance(leaf, jax.ShapeDtypeStruct) and leaf.dtype == np.float32:
+            return leaf.update(dtype=np.float64)
+        is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+        return leaf.astype(np.float64) if is_array and leaf.dtype == np.float32 else leaf
+
+    return map_in_order(widen, tree) if is_widening() else tree
+
+
+def kept_wide(tree: PyTree) -> PyTree:
+    """With its 64-bit arrays as NumPy's. With float64 off, JAX's would round at their first use."""
 
     def keep(leaf: Any) -> Any:
         is_wide = isinstance(leaf, jax.Array) and leaf.dtype in (np.float64, np.int64)
         return np.asarray(leaf) if is_wide and leaf.is_fully_addressable else leaf
 
-    with jax.enable_x64():
-        return jax.tree.map(keep, run()).replace(float64_reason=reason)
+    return jax.tree.map(keep, tree)
 
 
-def widened(tree: PyTree) -> PyTree:
-    """With float64 on, a user's float32 arrays as float64, so that what meets them is too."""
-
-    def widen(leaf: Any) -> Any:
-        is_narrow = (
-            isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.dtype == "float32"
-        )
-        return leaf.astype(np.float64) if is_narrow else leaf
-
-    return jax.tree.map(widen, tree)
+def precision_of(reason: str | None) -> contextlib.AbstractContextManager[None]:
+    """For work on something that the library made in float64 for `reason`, if there is one."""
+    return contextlib.nullcontext() if reason is None else widening(reason)

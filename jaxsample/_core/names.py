@@ -1,5 +1,6 @@
 """Names of leaves and of their elements, for tables and messages."""
 
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -44,6 +45,16 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
             parts.insert(0, "x")
         named[".".join(parts)] = leaf
     return named
+
+
+def map_named(function: Callable[[Any], Any], names: Collection[str], tree: PyTree) -> PyTree:
+    """`function` on the leaves that have those names, and the others as they are."""
+    if not names:
+        return tree
+    leaves = (
+        function(leaf) if name in names else leaf for name, leaf in named_leaves(tree).items()
+    )
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def names_of(leaves: Leaves) -> list[str]:

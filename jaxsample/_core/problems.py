@@ -66,6 +66,11 @@ def doubtful(occurred: ArrayLike, message: str, **details: Any) -> Problem:
     return Problem(jnp.asarray(occurred), details, message, invalidates=False)
 
 
+def unless(condition: Any, problems: Iterable[Problem]) -> tuple[Problem, ...]:
+    """The problems, which do not count where `condition` explains them."""
+    return tuple(each.replace(occurred=each.occurred & ~condition) for each in problems)
+
+
 def any_occurred(problems: Iterable[Problem]) -> Any:
     """Whether any of the problems occurred, on the host unless the flags are traced."""
     flags = [problem.occurred for problem in problems]

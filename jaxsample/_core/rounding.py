@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
+from jaxsample._core.narrowing import USE_FLOAT64
 from jaxsample._core.problems import Problem, doubtful
 
-USE_FLOAT64 = "or turn on float64 with jax.config.update('jax_enable_x64', True)."
 COARSEST_LOG_DENSITY = 0.25
-_COARSEST_POSITION = 0.2
+_COARSEST_POSITION = 0.05
 
 
 def imprecise(occurred: ArrayLike, cause: str, advice: str, **details: Any) -> Problem:

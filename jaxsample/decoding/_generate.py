@@ -136,7 +136,9 @@ def _trace_step(step: Callable[..., Any], cache: PyTree, batch: Shape) -> Traced
         return jax.ShapeDtypeStruct(leaf.shape[len(batch) :], leaf.dtype)
 
     before = jax.tree.map_with_path(one_row, cache)
-    traced = trace_function("step", step, before, jax.ShapeDtypeStruct((), np.int32))
+    traced = trace_function(
+        "step", step, before, jax.ShapeDtypeStruct((), np.int32), is_network=True
+    )
     output = traced.output
     is_pair = isinstance(output, tuple | list) and len(output) == 2
     if not is_pair or len(getattr(output[0], "shape", ())) != 1:

@@ -1,13 +1,14 @@
 """A few chains stuck far from the rest, which barely move R-hat."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxsample.diagnostics._quantities import Chains, as_draws, for_each_quantity
 from jaxsample.diagnostics._ranks import pilot_quartiles
 
 # Tukey's far fence, in interquartile ranges: 4.7 sd for a normal.
 _FENCE = 3.0
+_FEWEST_VISITS, _HARMLESS_VARIANCE = 4, 0.05
 
 
 def outlying_chains(draws: PyTree) -> PyTree:
@@ -20,11 +21,37 @@ def outlying_chains(draws: PyTree) -> PyTree:
 
 
 def beyond_fences(chains: Chains, quartiles: tuple[Array, Array, Array]) -> Bool[Array, " chain"]:
-    lower, _, upper = quartiles
-    reach = _FENCE * (upper - lower)
-    visits = jnp.sum((chains < lower - reach) | (chains > upper + reach), axis=1)
+    visits = _is_far(chains, quartiles).sum(1)
     stuck = visits == chains.shape[1]
     return stuck & (2 * jnp.sum(visits * stuck) > jnp.sum(visits))
+
+
+def longest_stay(history: Chains, quartiles: tuple[Array, Array, Array]) -> Float[Array, ""]:
+    """The share of its draws that one chain spent far out, if that stay does harm; else 0.
+
+    It does if it holds much of all the draws out there, and of the variance. A chain that was
+    there at its anchor, which is the first column, has not finished warming up.
+    """
+    lower, median, upper = quartiles
+    is_far = _is_far(history, quartiles)
+    was_far, is_far = is_far[:, 0] & is_far[:, 1], is_far[:, 1:]
+    offsets = history[:, 1:] - median
+    squares = (offsets / abs(offsets).max()) ** 2
+    visits, weights = is_far.sum(1), jnp.where(is_far, squares, 0).sum(1)
+    is_harmful = (
+        (upper > lower)
+        & (was_far | (visits >= _FEWEST_VISITS))
+        & (visits > (1 / 3 + 2 / len(visits)) * visits.sum())
+        & (weights > _HARMLESS_VARIANCE * squares.sum())
+        & (visits < is_far.shape[1])
+    )
+    return jnp.where(is_harmful, visits, 0).max() / is_far.shape[1]
+
+
+def _is_far(chains: Chains, quartiles: tuple[Array, Array, Array]) -> Bool[Array, "chain draw"]:
+    lower, _, upper = quartiles
+    reach = _FENCE * (upper - lower)
+    return (chains < lower - reach) | (chains > upper + reach)
 
 
 def _outlying_chains(chains: Chains) -> Bool[Array, " chain"]:

@@ -15,13 +15,14 @@ from jaxtyping import Array, Float
 from jaxsample._core.struct import Struct
 from jaxsample.diagnostics._dependence import design_effect
 from jaxsample.diagnostics._ess import FEWEST_DRAWS, TAIL_PROBABILITY, effective_size
-from jaxsample.diagnostics._outliers import beyond_fences
+from jaxsample.diagnostics._outliers import beyond_fences, longest_stay
 from jaxsample.diagnostics._quantities import Chains, map_stacked
 from jaxsample.diagnostics._ranks import binned_scores, pilot_quartiles
 from jaxsample.diagnostics._rhat import cyclic_membership, superchain_variances
 
 SCREENED_DRAWS = 2**14
 _MOST_ESS_CHAINS = 512
+_HUGE = 2.0**64
 _TAIL_SCORE = NormalDist().inv_cdf(TAIL_PROBABILITY)
 
 
@@ -42,6 +43,8 @@ class Screen(Struct):
     ess_bulk: Array
     ess_tail: Array
     num_outlying: Array
+    longest_stay: Array
+    ranges: Array  # the least draw, the quartiles and the largest draw
     rhat: Array  # split; 0 for chains too short to have one
     between_starts: Effect | None  # variance between superchains (if any) beyond that of chance
     memory: Effect  # correlation between a chain's anchor and its later draws
@@ -73,6 +76,14 @@ def _screen_quantity(
     history: Chains, num_superchains: int | None, num_groups: int | None
 ) -> Screen:
     num_chains, num_draws = history.shape[0], history.shape[1] - 1
+    least, most, finite = (
+        history[:, 1:].min(),
+        history[:, 1:].max(),
+        jnp.isfinite(history[:, 1:]).all(),
+    )
+    # Differences and sums of huge draws would overflow, and all would pass for one constant.
+    unit = jnp.where(jnp.maximum(-least, most) > _HUGE, _HUGE, 1).astype(history.dtype)
+    history /= unit
     quartiles = pilot_quartiles(history[:, 1:])
     scores = binned_scores(history, quartiles)
     # With a single draw, the anchor serves as the first half.
@@ -105,10 +116,12 @@ def _screen_quantity(
         jnp.stack([halves.mean(1), jnp.abs(halves).mean(1)]),
     )
     return Screen(
-        finite=jnp.isfinite(history[:, 1:]).all(),
+        finite=finite,
         ess_bulk=sizes[0],
         ess_tail=sizes[1:].min(),
         num_outlying=beyond_fences(history, quartiles).sum(),
+        longest_stay=longest_stay(history, quartiles),
+        ranges=jnp.stack([least, *(unit * each for each in quartiles), most]),
         rhat=rhat.max(),
         between_starts=between_starts,
         memory=memory,

@@ -63,7 +63,7 @@ def trace_denoiser(denoiser: Callable[..., Array], x: Any, conditions: PyTree) -
     """For one example like `x`. Called with a condition of None, it is as if given none."""
     row = one_step(conditions)
     examples = (x, np.int32(0)) if conditions is None else (x, np.int32(0), row)
-    traced = trace_function("denoiser", denoiser, *examples)
+    traced = trace_function("denoiser", denoiser, *examples, is_network=True)
     require_like("denoiser", traced.output, "prediction", jax.ShapeDtypeStruct(x.shape, x.dtype))
     return traced
 

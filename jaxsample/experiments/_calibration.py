@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from jaxsample import random
 from jaxsample._core.arguments import as_arrays, as_count, as_key
 from jaxsample._core.distributions import example_key
+from jaxsample._core.float64 import kept_wide, precision_of, widened
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.mesh_calls import takes_mesh
 from jaxsample._core.names import Label, named_leaves
@@ -107,13 +108,17 @@ def calibrate(
     parameters, datasets = _simulate(simulate_key, simulator, count)
 
     if quantities is not None:
-        quantities = trace_function("quantities", quantities, *simulator.output)
+        # Now, so that a fault in it shows before the fits.
+        trace_function("quantities", quantities, *simulator.output)
 
     def require_match(draw: PyTree) -> None:
         _require_match(simulator.output[0], draw)
 
     fits = quiet_sweep(fit_key, target_for, datasets, init, check_draw=require_match, **options)
-    result = _judge(tie_key, parameters, quantities, fits)
+    with precision_of(fits.float64_reason):
+        if quantities is not None:
+            quantities = trace_function("quantities", quantities, *widened(simulator.output))
+        result = kept_wide(_judge(tie_key, widened(parameters), quantities, fits))
     announce(result)
     return result
 

@@ -20,12 +20,16 @@ from jaxsample.mcmc._sample import unsaved_run
 
 
 class Fits(NamedTuple):
-    """`is_curable` marks those that failed a check which a longer run might pass."""
+    """`is_curable` marks those that failed a check which a longer run might pass.
+
+    `ends` has the chains' last positions, and their log densities.
+    """
 
     results: Result
     is_curable: Any
     num_warmup: Any
     thin: Any
+    ends: tuple[PyTree, Any]
 
 
 class Fitter(Struct):
@@ -80,7 +84,8 @@ class Fitter(Struct):
         verdict = run.carry_out(RunPlan(self.num_warmup, self.num_draws))
         result = run.result(None).replace(num_warmup=0, thin=0)
         is_curable = ~result.ok & ~any_occurred(verdict.numerical) & ~is_invalid(result.checks)
-        return Fits(result, is_curable, jnp.asarray(self.num_warmup), jnp.asarray(self.thin))
+        lengths = jnp.asarray(self.num_warmup), jnp.asarray(self.thin)
+        return Fits(result, is_curable, *lengths, run.ends)
 
 
 def write_rows(everything: PyTree, rows: Any, values: PyTree) -> None:

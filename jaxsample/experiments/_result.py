@@ -8,11 +8,14 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import is_concrete
+from jaxsample._core.float64 import kept_wide, precision_of
 from jaxsample._core.functions import TracedFunction, evaluate
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.problems import Checked, blank_if, is_invalid
+from jaxsample._core.struct import static
 from jaxsample.diagnostics import Summary, summary
 from jaxsample.mcmc import Moments, Result
+from jaxsample.mcmc._tables import unwrapped
 
 _MOST_SHOWN = 3
 
@@ -23,6 +26,7 @@ class Sweep(Checked):
     Attributes:
         fits: all the results in one, with the data sets on the first axis of every array.
         num_warmup, thin: for each data set, as those that failed their checks ran for longer.
+        float64_reason: why the fits were made in float64, if the library chose that.
     """
 
     fits: Result
@@ -30,6 +34,7 @@ class Sweep(Checked):
     thin: Array
     datasets: PyTree
     job_for: TracedFunction
+    float64_reason: str | None = static(default=None)
 
     @property
     def draws(self) -> PyTree:
@@ -47,14 +52,19 @@ class Sweep(Checked):
     def __getitem__(self, index: int) -> Result:
         at = range(len(self))[operator.index(index)]
         fit, dataset = jax.tree.map(lambda leaf: leaf[at], (self.fits, self.datasets))
-        source = evaluate(self.job_for, dataset).target.source
+        with precision_of(self.float64_reason):
+            source = kept_wide(evaluate(self.job_for, dataset).target.source)
         return fit.replace(
-            source=source, num_warmup=int(self.num_warmup[at]), thin=int(self.thin[at])
+            source=source,
+            float64_reason=self.float64_reason,
+            num_warmup=int(self.num_warmup[at]),
+            thin=int(self.thin[at]),
         )
 
     def summary(self) -> Summary:
         """Each of its columns is data set x quantity."""
-        return _summaries(self.fits)
+        with precision_of(self.float64_reason):
+            return kept_wide(_summaries(self.fits))
 
     def to_dict(self) -> dict[str, Any]:
         """A row for each data set and quantity, as `pandas.DataFrame` takes them."""
@@ -71,6 +81,7 @@ class Sweep(Checked):
         if not is_concrete(self.checks) or np.ndim(self.thin) != 1:
             return "Sweep, traced or mapped"
         sizes = f"{self.fits.num_chains} chains x {self.fits.num_draws} draws"
+        sizes += f", in float64. {self.float64_reason}" if self.float64_reason else ""
         return "\n".join(
             [f"{int(np.sum(self.ok)):,} of {len(self):,} fits ok; {sizes}", *first_problems(self)]
         )
@@ -91,7 +102,9 @@ def first_problems(sweep: Sweep) -> list[str]:
 def _summaries(fits: Result) -> Summary:
     def of_one(stored: tuple[PyTree, Moments | None]) -> Summary:
         draws, moments = stored
-        return moments.summary() if moments else summary(draws, fits.superchains, fits.num_groups)
+        if moments:
+            return moments.summary()
+        return summary(unwrapped(draws, fits.angles), fits.superchains, fits.num_groups)
 
     tables = jax.lax.map(of_one, (fits.draws, fits.moments))
     # Blanked integers and masks would have a mean of -1 or 0.

@@ -12,19 +12,23 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.arguments import as_arrays, as_count, as_key, is_concrete
 from jaxsample._core.batches import widest_per_example
 from jaxsample._core.devices import Devices, MeshLike, as_devices
+from jaxsample._core.float64 import reason_for_float64, widened, with_enough_precision
 from jaxsample._core.functions import trace_function
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.memory import free_host_memory, free_memory, require_room
 from jaxsample._core.mesh_calls import takes_mesh
+from jaxsample._core.narrowing import require_fit
 from jaxsample._core.platform import is_bare, tile_rows
 from jaxsample._core.problems import warn
-from jaxsample._core.trees import dimension_of, one_step
+from jaxsample._core.trees import dimension_of, in_order_of, map_in_order, one_step
 from jaxsample.experiments._fitter import Fitter, write_rows
+from jaxsample.experiments._precision import rounding_of_data
 from jaxsample.experiments._result import Sweep, first_problems
 from jaxsample.mcmc import Kernel
 from jaxsample.mcmc._job import Job, Quantities, Store, set_up
 from jaxsample.mcmc._lengths import FIXED_FACTOR, MOST_STEPS
 from jaxsample.targets import Target
+from jaxsample.targets._call import is_pandas
 
 # The data sets fill the device, so each needs only enough chains for its superchains.
 _NUM_CHAINS, _FEWEST_DRAWS = 32, 2048
@@ -56,6 +60,7 @@ def sweep(
 
     A fit that fails its checks runs again, at most twice, with four times the warm-up and the
     thinning, except where those were given. Under `jit` or `vmap` they start four times as large.
+    If float32 would spoil any fit, all are made in float64.
     An invalid fit has NaN draws (-1 for integers), and leaves the others as they are.
 
     Args:
@@ -95,7 +100,12 @@ def sweep(
     return result
 
 
-def quiet_sweep(
+def quiet_sweep(*args: Any, **keywords: Any) -> Sweep:
+    """`sweep` without its warning. `check_draw=` sees the shapes of a draw before any fit."""
+    return with_enough_precision(lambda: _fit_all(*args, **keywords))
+
+
+def _fit_all(
     key: Array,
     target_for: Callable[[PyTree], Any] | None,
     datasets: PyTree,
@@ -109,13 +119,18 @@ def quiet_sweep(
     check_draw: Callable[[PyTree], None] = lambda draw: None,
     **settings: Any,
 ) -> Sweep:
-    """`sweep` without its warning. `check_draw` sees the shapes of a draw before any fit."""
     key, devices = as_key(key), as_devices(mesh)
-    datasets, count = _as_datasets(datasets)
+    given = _stacked(datasets)
+    datasets, count = _as_datasets(given)
+    order = map_in_order(lambda _: 0, given)
     if not is_bare() and settings.get("store") == "host":
         raise TypeError("store='host' needs the host: call sweep outside jit or vmap.")
     example = one_step(datasets)
-    job_for = trace_function("target_for", lambda d: _job(target_for, d, init, settings), example)
+
+    def job_of(dataset: PyTree) -> Job:
+        return _job(target_for, in_order_of(order, dataset), init, settings)
+
+    job_for = trace_function("target_for", job_of, example)
     job = job_for.output
     check_draw(job.kept_shapes)
 
@@ -146,24 +161,33 @@ def quiet_sweep(
     retries = _MOST_RETRIES if is_bare() and None in (num_warmup, thin) else 0
     with ChunkedLoop(progress, devices) as loop:
         fits = fitter.fit(rows, np.arange(count), loop)
+        rounding = rounding_of_data(job_of, given, example, fits.ends)
+        if reason_for_float64((*rounding, *fits.results.checks)):
+            retries = 0
         for attempt in range(1, retries + 1):
             if len(again := np.flatnonzero(fits.is_curable)):
                 longer = fitter.replace(**lengths(_GROWTH**attempt))
                 write_rows(fits, again, longer.fit(rows, again, loop))
     results = fits.results if job.store == "host" else jax.tree.map(jnp.asarray, fits.results)
+    results = results.replace(checks=(*rounding, *results.checks))
     return Sweep(results.checks, results, fits.num_warmup, fits.thin, rows, job_for)
 
 
-def _as_datasets(datasets: PyTree) -> tuple[PyTree, int]:
+def _stacked(datasets: PyTree) -> PyTree:
+    """With each list of data sets as one tree of arrays, in the precision that they came in."""
+
     def is_list(node: Any) -> bool:
         return isinstance(node, list)
 
     def stacked(items: Any) -> PyTree:
+        if is_pandas(items):
+            return items.to_numpy()
         if not is_list(items) or not items:
             return items
-        stack = np.stack if is_concrete(items) else jnp.stack
+        stack: Any = np.stack if is_concrete(items) else jnp.stack
         try:
-            return jax.tree.map(lambda *rows: stack(rows), *items, is_leaf=is_list)
+            whole = jax.tree.map(lambda *rows: stack(rows), *items, is_leaf=is_list)
+            return in_order_of(items[0], whole)
         except ValueError as error:
             raise ValueError(
                 "The data sets must all have one shape. Pad them, and have the model mask that."
@@ -171,7 +195,13 @@ def _as_datasets(datasets: PyTree) -> tuple[PyTree, int]:
 
     if any(hasattr(leaf, "columns") for leaf in jax.tree.leaves(datasets)):
         raise TypeError("datasets holds a table. Pass each as a dict from its columns to arrays.")
-    datasets = as_arrays("datasets", jax.tree.map(stacked, datasets, is_leaf=is_list))
+    return map_in_order(stacked, datasets, is_list)
+
+
+def _as_datasets(given: PyTree) -> tuple[PyTree, int]:
+    if not jax.enable_x64.value:
+        require_fit("datasets", given)
+    datasets = widened(as_arrays("datasets", given))
     shapes = [leaf.shape for leaf in jax.tree.leaves(datasets)]
     if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
         raise ValueError(

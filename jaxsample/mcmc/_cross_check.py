@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key
+from jaxsample._core.float64 import kept_wide, precision_of, widened
 from jaxsample._core.names import Label, leaves_of, names_of
 from jaxsample._core.platform import is_bare, tuned_jit
 from jaxsample._core.problems import Checked, Problem, announce, any_occurred, doubtful
@@ -24,8 +25,10 @@ from jaxsample.diagnostics._ranks import quantile, sort
 from jaxsample.mcmc._agreement import MIN_ESS
 from jaxsample.mcmc._nuts import run_nuts
 from jaxsample.mcmc._result import Result
+from jaxsample.mcmc._tables import unwrapped
 from jaxsample.targets import Target
 from jaxsample.targets._density import Density
+from jaxsample.targets._resolve import in_working_precision
 
 _PROBABILITIES = (0.05, 0.5, 0.95)
 STATISTICS = ("mean", "sd", "5%", "50%", "95%")
@@ -96,12 +99,23 @@ def cross_check(
         as_count("num_draws", num_draws, minimum=4),
     )
     ours = _comparable_draws(target, result)
+    with precision_of(result.float64_reason):
+        target = in_working_precision(target) if isinstance(target, Target) else widened(target)
+        check = kept_wide(_checked_by_nuts(as_key(key), target, result, ours, sizes))
+    announce(check)
+    return check
+
+
+def _checked_by_nuts(
+    key: Array, target: Any, result: Result, ours: PyTree, sizes: tuple[int, int, int]
+) -> CrossCheck:
+    ours = unwrapped(ours, result.angles)
     leaves = leaves_of(ours)
     names = names_of(leaves)
 
     began = time.perf_counter()
     attempts = ((len(names) <= _MOST_DENSE, 0.9), (False, 0.98))
-    for attempt_key, (dense, acceptance) in zip(random.split(as_key(key)), attempts, strict=True):
+    for attempt_key, (dense, acceptance) in zip(random.split(key), attempts, strict=True):
         theirs, diverged = run_nuts(
             attempt_key,
             target,
@@ -110,7 +124,7 @@ def cross_check(
             dense_mass=dense,
             target_accept_prob=acceptance,
         )
-        jax.block_until_ready(theirs)
+        theirs = jax.block_until_ready(unwrapped(theirs, result.angles, ours))
         seconds = time.perf_counter() - began
         unconverged = _convergence(theirs, diverged)
         if not any_occurred([unconverged]):
@@ -135,7 +149,7 @@ def cross_check(
         "error could pass for chance. Sample for longer.",
         ess=np.min(our_ess),
     )
-    check = CrossCheck(
+    return CrossCheck(
         checks=(unconverged, disagreement, too_few),
         names=tuple(names),
         mean=mean,
@@ -148,8 +162,6 @@ def cross_check(
         nuts_converged=not unconverged.occurred,
         nuts_seconds=seconds,
     )
-    announce(check)
-    return check
 
 
 def _comparable_draws(target: Any, result: Result) -> PyTree:

@@ -36,7 +36,7 @@ _ROUNDINGS, _NUDGES, _NUDGE = 2, 2, 4
 # Another version of JAX, or another kind of device, may add up in another order.
 _UPGRADE_SLACK = 16
 _DENSITY = "the target's log density"
-# These may change with JAX or NumPyro, so they are compared only on the same versions.
+# These may change with JAX, NumPyro or the format, so they are compared only on the same versions.
 _FAR, _NUMBER, _CODE = _FRAGILE = ("far from the chains, ", "a number in ", "the checksum of keep")
 _FARTHEST = 8
 
@@ -106,17 +106,22 @@ def other_setting(saved: Mapping[str, str], ours: Mapping[str, str]) -> str | No
     return None
 
 
-def other_number(saved: Arrays, tolerances: Arrays, ours: Arrays, is_same_jax: bool) -> str | None:
+def other_number(saved: Arrays, tolerances: Arrays, ours: Arrays, is_same_code: bool) -> str | None:
     for name in sorted(
         {**saved, **ours}, key=lambda name: (name != _DENSITY, name.startswith(_FRAGILE), name)
     ):
-        if name.startswith(_FRAGILE) and not is_same_jax:
+        if name.startswith(_FRAGILE) and not is_same_code:
             continue
         if name not in saved or name not in ours or saved[name].shape != ours[name].shape:
             return f"{name} differs"
         old, new = saved[name].astype(float), ours[name].astype(float)
+        allowed = tolerances[name]
+        if not is_same_code and saved[name].dtype.kind == "f":
+            # Other code may give a rounding error in place of a zero.
+            is_start = name.startswith(("init", "starts"))
+            allowed = _UPGRADE_SLACK * (allowed + is_start * np.finfo(saved[name].dtype).eps)
         with np.errstate(invalid="ignore"):
-            is_same = abs(new - old) <= tolerances[name] * (1 if is_same_jax else _UPGRADE_SLACK)
+            is_same = abs(new - old) <= allowed
         is_same |= (new == old) | (np.isnan(old) & np.isnan(new))
         if not is_same.all():
             at = np.argmin(is_same.ravel())

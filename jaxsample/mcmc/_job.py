@@ -13,11 +13,13 @@ from jaxsample._core.devices import Devices
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.names import named_leaves
 from jaxsample._core.struct import Struct, static
-from jaxsample._core.trees import count_rows, dimension_of, num_bytes
+from jaxsample._core.trees import count_rows, dimension_of, in_order_of, num_bytes
 from jaxsample.mcmc._conditional import in_parts
 from jaxsample.mcmc._hmc import HMC
 from jaxsample.mcmc._kernel import Kernel, LogDensity
-from jaxsample.mcmc._split import devices_of, split_over
+from jaxsample.mcmc._random_walk import RandomWalk
+from jaxsample.mcmc._split import Split, devices_of, split_over
+from jaxsample.mcmc._stretch import Stretch
 from jaxsample.mcmc._superchains import count_starts
 from jaxsample.targets import Target
 from jaxsample.targets._resolve import as_starts, as_target, off_mesh, unconstrain_starts
@@ -84,6 +86,20 @@ class Job(Struct):
     @property
     def keeps_all(self) -> bool:
         return self.kept is None and self.store != "moments"
+
+    @property
+    def angles(self) -> tuple[str, ...]:
+        """The names of the kept values that are sampled on the circle."""
+        return tuple(name for name in self.target.names_of("circle") if name in self.kept_names)
+
+    @property
+    def may_change_variables(self) -> bool:
+        """Whether nothing that the user gave is tied to the coordinates of a position."""
+        kernel = self.kernel.kernel if isinstance(self.kernel, Split) else self.kernel
+        is_own = type(kernel) in (HMC, Stretch) or (
+            type(kernel) is RandomWalk and kernel.scale is None
+        )
+        return is_own and self.starts is None
 
     @property
     def is_streamed(self) -> bool:
@@ -154,11 +170,15 @@ def _resolve_starts(
         return as_target(target, init, constraints), None
     if init is not None:
         raise ValueError("Give init or starts, not both.")
-    starts = as_starts(starts)
+    given, starts = starts, as_starts(starts)
     if devices.mesh is not None:
         devices.share_of("The number of starts", count_rows(starts))
         starts = devices.split(starts, 0)
-    example = None if isinstance(target, Target) else jax.tree.map(lambda leaf: leaf[0], starts)
+    example = (
+        None
+        if isinstance(target, Target)
+        else in_order_of(given, jax.tree.map(lambda leaf: leaf[0], starts))
+    )
     target = as_target(target, example, constraints)
     return target, unconstrain_starts(target, starts)
 

@@ -1,9 +1,11 @@
 """How long a run is when the user does not say, and how long it may be."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxsample._core.arguments import as_count
+from jaxsample._core.float64 import reason_for_float64
 from jaxsample._core.memory import free_host_memory, require_room
 from jaxsample._core.platform import is_bare
 from jaxsample._core.problems import any_occurred
@@ -70,14 +72,18 @@ def plan_lengths(
     return Lengths(RunPlan(num_warmup, num_draws, retries), most_draws)
 
 
-def run_for(run: Run, lengths: Lengths) -> str | None:
+def run_for(
+    run: Run, lengths: Lengths, is_in_vain: Callable[[], bool] = lambda: False
+) -> str | None:
     """Carry the run out. If it chose its own length, return why it ended."""
     plan, most_draws = lengths
     wanted = int(min(_TARGET_ESS, _REACHABLE_SHARE * run.num_screened))
     while True:
         verdict = run.carry_out(plan)
-        if most_draws is None:
+        if most_draws is None or is_in_vain():
             return None
+        if reason_for_float64(verdict.numerical):
+            return "The run stopped early, as a longer one would round in the same way."
         is_unmixed = any_occurred(verdict.mixing)
         is_badly_tuned = is_unmixed or any_occurred([verdict.divergence])
         if plan.warmup_retries and is_badly_tuned and not any_occurred(verdict.numerical):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.distributions import as_distribution, is_distribution
+from jaxsample._core.functions import TRACING
 from jaxsample.mcmc._flat import require_real
 from jaxsample.targets import Target
 from jaxsample.targets._density import Density
@@ -29,9 +30,9 @@ def run_nuts(
     from numpyro.infer import MCMC, NUTS
 
     if isinstance(target, Target):
-        model, args, kwargs = target.source.call
+        model = target.source.call
     else:
-        model, args, kwargs = _as_model(target, source), (), {}
+        model = _as_model(target, source)
         settings["init_strategy"] = functools.partial(
             _near_init, inits=jax.tree.leaves(source.init)
         )
@@ -39,7 +40,8 @@ def run_nuts(
     def one_chain(key: Array) -> tuple[dict[str, Array], Array]:
         kernel = NUTS(model, **settings)
         mcmc = MCMC(kernel, num_warmup=num_warmup, num_samples=num_draws, progress_bar=False)
-        mcmc.run(key, *args, **kwargs)
+        with TRACING:
+            mcmc.run(key)
         return mcmc.get_samples(), mcmc.get_extra_fields()["diverging"]
 
     # One program for all chains; called chain by chain, NumPyro compiles for each.

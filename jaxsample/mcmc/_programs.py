@@ -13,7 +13,7 @@ from jaxsample import random
 from jaxsample._core.batch_last import suits_plain_loops
 from jaxsample._core.devices import Devices
 from jaxsample._core.distributions import example_key
-from jaxsample._core.functions import TracedFunction
+from jaxsample._core.functions import TracedFunction, traced_functions
 from jaxsample._core.platform import noise_block_size, tuned_jit
 from jaxsample._core.problems import Problem, invalid
 from jaxsample._core.struct import Struct
@@ -22,6 +22,7 @@ from jaxsample.mcmc._kernel import Kernel, LogDensity
 from jaxsample.mcmc._ledger import Ledger, Observer, Sizes
 from jaxsample.mcmc._split import devices_of
 from jaxsample.mcmc._starts import NUM_TRIES, scatter
+from jaxsample.targets._indices import stray_indices
 
 Carry = TypeVar("Carry")
 
@@ -76,7 +77,9 @@ def start(
     tuning = kernel.init_tuning(state)
     totals = (zeros, zeros.astype(np.int32), _zero_tallies(kernel, target, state, tuning))
     chains = Chains(state, tuning, state.position, state.log_density, *totals)
-    checks = (invalid(lacking > 0, message, count=lacking), *kernel.check(state))
+    first = jax.tree.map(lambda leaf: leaf[..., 0], (state.position, state.log_density))
+    strays = stray_indices(traced_functions(target)[0], *first)
+    checks = (*strays, invalid(lacking > 0, message, count=lacking), *kernel.check(state))
     return *_placed(kernel, chains), *devices_of(kernel).whole(((warmup_key, draw_key), checks))
 
 

@@ -1,6 +1,6 @@
 """What `sample` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count, is_concrete
 from jaxsample._core.devices import is_readable
+from jaxsample._core.float64 import kept_wide, precision_of
 from jaxsample._core.problems import Checked
 from jaxsample._core.struct import static
 from jaxsample._core.trees import dimension_of
@@ -16,7 +17,8 @@ from jaxsample.diagnostics import Summary
 from jaxsample.mcmc._arviz import to_arviz
 from jaxsample.mcmc._moments import Moments
 from jaxsample.mcmc._superchains import superchains_of
-from jaxsample.mcmc._tables import summary_of
+from jaxsample.mcmc._tables import summary_of, unwrapped
+from jaxsample.mcmc._verdict import MOST_DIVERGENT_SHARE
 from jaxsample.targets._numpyro import Model
 
 _MOST_PRINTED = 12
@@ -37,6 +39,11 @@ class Result(Checked):
         num_chains, num_warmup, num_draws, thin, batch_size: the sizes that were used. Given to
             `sample` with the same key, they reproduce the draws.
         stop_reason: why a run that chose its own length ended; else None.
+        float64_reason: why the run was made in float64, if the library chose that. Its real
+            arrays are then NumPy's.
+        has_drawn_tails_in: whether the chains moved in the arcsinh of heavy-tailed variables. The
+            draws are still the user's own, but `stats` and `tuning` are of those.
+        angles: the variables that were sampled on the circle.
     """
 
     draws: PyTree
@@ -56,6 +63,9 @@ class Result(Checked):
     scattered: bool = static()
     keeps_all: bool = static()
     stop_reason: str | None = static()
+    angles: tuple[str, ...] = static()
+    float64_reason: str | None = static(default=None)
+    has_drawn_tails_in: bool = static(default=False)
 
     def __getattr__(self, name: str) -> Array:
         if name not in vars(self).get("outputs", ()):
@@ -68,11 +78,15 @@ class Result(Checked):
         return superchains_of(self.num_chains) if self.scattered else None
 
     def summary(self) -> Summary:
-        """Mean, sd, 95% interval, MCSE, ESS and R-hat of every quantity, from all the draws."""
+        """Mean, sd, 95% interval, MCSE, ESS and R-hat of every quantity, from all the draws.
+
+        Angles are taken within half a turn of their mean direction, so they may pass pi.
+        """
         self._require_single_run("summary")
-        if self.moments is not None:
-            return self.moments.summary()
-        return summary_of(self.draws, self.superchains, self.num_groups)
+        with precision_of(self.float64_reason):
+            if self.moments is not None:
+                return kept_wide(self.moments.summary())
+            return kept_wide(self._summary_of_draws())
 
     def samples(self, n: int | None = None, *, deterministic: bool = False) -> PyTree:
         """`n` draws (default: all) on one leading axis, spread evenly over chains and time.
@@ -100,7 +114,8 @@ class Result(Checked):
                 sites. For other targets, pass a function from one draw to those values.
         """
         self.require_draws("to_arviz", whole=log_likelihood is True)
-        return to_arviz(self.draws, self.stats, self.source, log_likelihood)
+        with precision_of(self.float64_reason):
+            return to_arviz(self.draws, self.stats, self.source, log_likelihood)
 
     def __repr__(self) -> str:
         thinned = f" (1 in {self.thin} steps)" if self.thin > 1 else ""
@@ -112,14 +127,34 @@ class Result(Checked):
             return f"Result of {sizes}, traced"
         if np.ndim(self.ok):
             return f"{np.size(self.ok)} runs of {sizes}: {int(np.sum(self.ok))} ok"
+        with precision_of(self.float64_reason):
+            table = self._table()
         lines = [
             f"{'ok' if self.ok else 'NOT OK'}: {sizes}; acceptance {self.acceptance_rate:.2f}, "
             f"{self.num_divergences} divergences",
-            self._table(),
+            table,
         ]
         if numbers := [f"{k} {v:.6g}" for k, v in self.outputs.items() if not np.ndim(v)]:
             lines.append(", ".join(numbers))
-        return "\n".join([*lines, *self.problems, *filter(None, [self.stop_reason])])
+        return "\n".join([*lines, *self.problems, *filter(None, self._notes())])
+
+    def _notes(self) -> Iterator[str | None]:
+        if self.ok and self.num_divergences:
+            share = int(self.num_divergences) / (self.num_chains * self.num_draws * self.thin)
+            yield (
+                f"The divergences are {100 * share:.2g}% of the transitions. That passes, as it is "
+                f"not clearly over {MOST_DIVERGENT_SHARE:.1%}: some steps are far smaller, so "
+                "chains enter the narrow parts too, and those hold about that share of the mass."
+            )
+        if self.float64_reason:
+            yield f"It ran in float64. {self.float64_reason}"
+        if self.has_drawn_tails_in:
+            yield "To reach heavy tails, the chains moved in the arcsinh of those variables."
+        yield self.stop_reason
+
+    def _summary_of_draws(self, most: int | None = None) -> Summary:
+        draws = unwrapped(self.draws, self.angles)
+        return summary_of(draws, self.superchains, self.num_groups, most)
 
     def _require_single_run(self, method: str) -> None:
         if np.ndim(self.acceptance_rate):
@@ -142,7 +177,7 @@ class Result(Checked):
             table = jax.tree.map(lambda column: column[:_MOST_PRINTED], table)
             table = table.replace(names=table.names[:_MOST_PRINTED])
         elif is_readable(self.draws):
-            table = summary_of(self.draws, self.superchains, self.num_groups, _MOST_PRINTED)
+            table = self._summary_of_draws(_MOST_PRINTED)
             count = dimension_of(self.draws) // (self.num_chains * self.num_draws)
         else:
             # Often only one process prints, and it would wait for the others for ever.

@@ -10,19 +10,28 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.ahead import compile_ahead
 from jaxsample._core.arguments import is_concrete
 from jaxsample._core.loop import ChunkedLoop
-from jaxsample._core.names import named_leaves
+from jaxsample._core.names import leaves_of, named_leaves
+from jaxsample._core.narrowing import NeedsFloat64
 from jaxsample._core.platform import is_bare, tuned_jit
 from jaxsample._core.problems import (
     SamplingError,
     blank_if,
     is_invalid,
     raise_if_invalid,
+    unless,
 )
 from jaxsample.mcmc import _programs as programs
+from jaxsample.mcmc._far_tails import FarTails, far_tails
 from jaxsample.mcmc._job import Job
 from jaxsample.mcmc._moments import Moments
 from jaxsample.mcmc._result import Result
-from jaxsample.mcmc._verdict import Verdict, judge_run, screened_history
+from jaxsample.mcmc._verdict import Verdict, judge_run, last_draws, screened_history
+from jaxsample.targets._rounding import (
+    Sample,
+    is_finite_in_float64,
+    precompile_rounding,
+    rounding_problems,
+)
 
 
 class RunPlan(NamedTuple):
@@ -42,6 +51,7 @@ class RunPlan(NamedTuple):
 class Run:
     """Drives the compiled programs from Python. Subclasses differ in where the draws go."""
 
+    far_tails: FarTails
     _chains: programs.Chains
     _warmup_key: Array
     _warmup_steps: int
@@ -60,6 +70,11 @@ class Run:
         """The draws that the verdict can see, which bound the ESS that it can find."""
         return np.inf
 
+    @property
+    def ends(self) -> tuple[PyTree, Array]:
+        """The chains' last positions, and their log densities."""
+        return last_draws(self._chains.state)
+
     def carry_out(self, plan: RunPlan) -> Verdict:
         """Go on to the plan's lengths. Another length of warm-up starts the run again."""
         if self._plan is None and is_bare() and self._job.devices.mesh is None:
@@ -77,7 +92,15 @@ class Run:
         self._loop.run(
             "warm-up", advance, None, plan.num_warmup, self._warmup_steps, self._after_chunk
         )
-        self._verdict = self._draw_and_judge(plan.num_draws)
+        verdict, history = self._draw_and_judge(plan.num_draws)
+        target, sample = self._job.target, self._sample(history)
+        self.far_tails = far_tails(target, sample.positions, verdict.ranges, leaves_of(history))
+        # Chains that could not start stand still, which is not for rounding.
+        numerical = (*verdict.numerical, *rounding_problems(target, sample))
+        self._verdict = verdict.replace(
+            numerical=numerical if is_bare() else unless(is_invalid(self._checks), numerical),
+            unreached=self.far_tails.problems,
+        )
         return self._verdict
 
     def result(self, stop_reason: str | None) -> Result:
@@ -104,6 +127,7 @@ class Run:
             scattered=job.is_scattered,
             keeps_all=job.keeps_all,
             stop_reason=stop_reason,
+            angles=job.angles,
         )
 
     def _compile_ahead(self, plan: RunPlan) -> None:
@@ -142,6 +166,8 @@ class Run:
         try:
             raise_if_invalid(self._start_checks)
         except SamplingError as error:
+            if np.all(self._chains.state.log_density == -np.inf) and is_finite_in_float64(target):
+                raise NeedsFloat64("In float32 the log density overflows at every start.") from None
             raise SamplingError(f"{error} {target.source.blame(target)}".strip()) from None
         self._warmup_steps = self._draw_steps = 0
         self._checks = self._start_checks
@@ -170,10 +196,14 @@ class Run:
             self._job.num_groups,
         )
 
+    def _sample(self, history: PyTree) -> Sample:
+        return Sample(*self.ends, self._chains.anchor, history)
+
     def _after_chunk(self) -> None:
         pass
 
-    def _draw_and_judge(self, num_draws: int) -> Verdict:
+    def _draw_and_judge(self, num_draws: int) -> tuple[Verdict, PyTree]:
+        """The verdict, and the `screened_history` that it is on."""
         raise NotImplementedError
 
     def _stored(self) -> tuple[PyTree, dict[str, Array], Moments | None]:
@@ -187,20 +217,23 @@ class DeviceRun(Run):
         super()._start()
         self._segments: list[tuple[PyTree, dict[str, Array]]] = []
 
-    def _draw_and_judge(self, num_draws: int) -> Verdict:
+    def _draw_and_judge(self, num_draws: int) -> tuple[Verdict, PyTree]:
         if not self._segments:
             self._segment_draws = num_draws
         while len(self._segments) * self._segment_draws < num_draws:
             draws, stats, anchor, self._checks = self._publish(self._draw_segment())
             raise_if_invalid(self._checks)
             self._segments.append((draws, stats))
-        return self._judge_segments([draws for draws, _ in self._segments], anchor)
+        history = self._history([draws for draws, _ in self._segments], anchor)
+        return self._judge(history), history
 
     def _rehearse(self, plan: RunPlan) -> None:
         super()._rehearse(plan)
         store = self._draw(None, self._empty_store(plan.num_draws), 0, 0, 0)
         draws, _, anchor, _ = self._publish(store)
-        self._judge_segments([draws], anchor)
+        history = self._history([draws], anchor)
+        self._judge(history)
+        precompile_rounding(self._job.target, self._sample(history))
 
     def _empty_store(self, size: int) -> PyTree:
         return programs.empty_store(self._kernel, self._density, self._chains, num_draws=size)
@@ -218,9 +251,9 @@ class DeviceRun(Run):
         checks, devices = self._start_checks, self._job.devices
         return programs.publish(self._to_values, store, self._chains, checks, devices)
 
-    def _judge_segments(self, segments: list[PyTree], anchor: PyTree) -> Verdict:
+    def _history(self, segments: list[PyTree], anchor: PyTree) -> PyTree:
         derived = self._judged is not None or bool(self._to_values.program.jaxpr.eqns)
-        return self._judge(screened_history(segments, anchor, self._judged, derived=derived))
+        return screened_history(segments, anchor, self._judged, derived=derived)
 
     def _stored(self) -> tuple[PyTree, dict[str, Array], None]:
         segments = self._segments

@@ -7,17 +7,20 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count, as_key
 from jaxsample._core.devices import MeshLike, as_devices
+from jaxsample._core.float64 import with_enough_precision
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.mesh_calls import takes_mesh
 from jaxsample._core.platform import is_bare
 from jaxsample._core.problems import announce
+from jaxsample.mcmc._far_tails import with_tails_drawn_in
 from jaxsample.mcmc._job import Job, Quantities, Store, set_up
 from jaxsample.mcmc._kernel import Kernel
-from jaxsample.mcmc._lengths import plan_lengths, run_for
+from jaxsample.mcmc._lengths import Lengths, plan_lengths, run_for
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._run import DeviceRun, Run
 from jaxsample.mcmc._saved_run import SavedRun, SaveSchedule
 from jaxsample.mcmc._streamed_run import StreamedRun
+from jaxsample.targets._resolve import without_circles
 
 
 @takes_mesh
@@ -43,6 +46,9 @@ def sample(
     progress: bool | None = None,
 ) -> Result:
     """Draw from `target` with many Markov chains, and say whether the draws can be trusted.
+
+    Outside `jit`, a run that float32 would spoil is made again in float64, and one that falls short
+    of heavy tails is made again in variables that reach them. The result says so.
 
     Args:
         target: a log density of one position, a `from_numpyro` target, or a distribution.
@@ -85,35 +91,53 @@ def sample(
         raise TypeError(
             "checkpoint and store='host' need the host: call sample outside jit or vmap."
         )
-    schedule = SaveSchedule.checked(checkpoint, checkpoint_seconds)
-    if schedule is not None and num_chains is None and starts is None:
-        # The default depends on the devices, which may have changed.
-        num_chains = schedule.saved_num_chains()
-    job = set_up(
-        target,
-        init,
-        devices,
-        kernel=kernel,
-        num_chains=num_chains,
-        constraints=constraints,
-        starts=starts,
-        keep=keep,
-        judge=judge,
-        store=store,
-        batch_size=batch_size,
-    )
-    lengths = plan_lengths(job, num_warmup, num_draws, thin, schedule is not None)
+    first_schedule = SaveSchedule.checked(checkpoint, checkpoint_seconds)
 
-    with ChunkedLoop(progress, devices) as loop:
-        if schedule is None:
-            run = unsaved_run(key, job, thin, loop)
-            stop_reason = run_for(run, lengths)
-        else:
+    def attempt() -> Result:
+        schedule = first_schedule and first_schedule.in_working_precision()
+        own_target, own_constraints, count = target, constraints, num_chains
+        if schedule and (record := schedule.last_record()):
+            if num_chains is None and starts is None:
+                # The default depends on the devices, which may have changed.
+                count = int(record["settings"]["num_chains"])
+            if not record.get("has_circles"):
+                own_target, own_constraints = without_circles(target, constraints)
+        job = set_up(
+            own_target,
+            init,
+            devices,
+            kernel=kernel,
+            num_chains=count,
+            constraints=own_constraints,
+            starts=starts,
+            keep=keep,
+            judge=judge,
+            store=store,
+            batch_size=batch_size,
+        )
+        lengths = plan_lengths(job, num_warmup, num_draws, thin, schedule is not None)
+        with ChunkedLoop(progress, devices) as loop:
+            if schedule is None:
+                return _reaching_tails(key, job, thin, loop, lengths)
             with SavedRun(key, job, thin, loop, schedule) as run:
-                stop_reason = run_for(run, run.resume(lengths, num_warmup))
-    result = run.result(stop_reason)
-    announce(result, *filter(None, [stop_reason]))
+                return run.result(run_for(run, run.resume(lengths, num_warmup)))
+
+    result = with_enough_precision(attempt)
+    announce(result, *filter(None, [result.stop_reason]))
     return result
+
+
+def _reaching_tails(key: Array, job: Job, thin: int, loop: ChunkedLoop, lengths: Lengths) -> Result:
+    """A run, and if it falls short of heavy tails, another in which they are light."""
+    run = unsaved_run(key, job, thin, loop)
+    if not job.may_change_variables:
+        return run.result(run_for(run, lengths))
+    stop_reason = run_for(run, lengths, lambda: run.far_tails.are_worth_curing)
+    if not run.far_tails.are_worth_curing:
+        return run.result(stop_reason)
+    job = job.replace(target=with_tails_drawn_in(job.target, run.far_tails.ranges))
+    run = unsaved_run(key, job, thin, loop)
+    return run.result(run_for(run, lengths)).replace(has_drawn_tails_in=True)
 
 
 def unsaved_run(key: Array, job: Job, thin: int, loop: ChunkedLoop) -> Run:

@@ -17,6 +17,8 @@ def read_draws(checkpoint: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     It needs no target, and may be called while the run goes on. Nothing has judged these draws.
     """
     folder = Folder(checkpoint)
+    if (wide := folder.for_float64()).last:
+        folder = wide
     if not folder.last:
         raise ValueError(f"There is no checkpoint in {folder.path}.")
     parts = list(_parts(folder, folder.read_record(folder.last)))

@@ -9,9 +9,11 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxsample._core.checkpoint import Arrays, Folder
+from jaxsample._core.checkpoint import FORMAT, Arrays, Folder
+from jaxsample._core.float64 import is_widening, reason_for_widening
 from jaxsample._core.interrupts import DeferredInterrupt
 from jaxsample._core.loop import ChunkedLoop
+from jaxsample._core.narrowing import NeedsFloat64
 from jaxsample._core.stored_trees import by_path, restored, without_keys
 from jaxsample.mcmc import _identity as identity
 from jaxsample.mcmc._job import Job
@@ -40,9 +42,17 @@ class SaveSchedule(NamedTuple):
             None if path is None else cls(Folder(path), None if seconds is None else float(seconds))
         )
 
-    def saved_num_chains(self) -> int | None:
-        last = self.folder.last
-        return int(self.folder.read_record(last)["settings"]["num_chains"]) if last else None
+    def in_working_precision(self) -> Self:
+        """With the folder for float64, if the library has turned to that, now or earlier."""
+        wide = self.folder.for_float64()
+        if is_widening():
+            return self._replace(folder=wide)
+        if wide.last and not jax.enable_x64.value:
+            raise NeedsFloat64(wide.read_record(wide.last)["float64_reason"])
+        return self
+
+    def last_record(self) -> dict[str, Any] | None:
+        return self.folder.read_record(self.folder.last) if self.folder.last else None
 
 
 class SavedRun(StreamedRun):
@@ -78,7 +88,8 @@ class SavedRun(StreamedRun):
         if given_warmup not in (None, saved.num_warmup):
             self._refuse(f"num_warmup is {saved.num_warmup} there, and {given_warmup} here")
         state = self._folder.read_arrays(number, "state")
-        self._require_same_functions(state, record["jax"])
+        is_same_code = (record["jax"], record["format"]) == (identity.jax_in_use(), FORMAT)
+        self._require_same_functions(state, is_same_code)
 
         plan = saved if given_warmup is None else saved._replace(warmup_retries=0)
         if lengths.most_draws is None:
@@ -134,6 +145,8 @@ class SavedRun(StreamedRun):
         record = {
             "jax": identity.jax_in_use(),
             "settings": self._settings,
+            "float64_reason": reason_for_widening(),
+            "has_circles": bool(self._job.target.names_of("circle")),
             "plan": self._plan._asdict(),
             "warmup_steps": self._warmup_steps,
             "draw_steps": self._draw_steps,
@@ -171,7 +184,7 @@ class SavedRun(StreamedRun):
     def _interval(self, cost: float) -> float:
         return max(_USUAL_SECONDS, _SPACING * cost) if self._seconds is None else self._seconds
 
-    def _require_same_functions(self, state: Arrays, saved_jax: str) -> None:
+    def _require_same_functions(self, state: Arrays, is_same_code: bool) -> None:
         centre = self._job.target.centre
         positions = jax.tree.unflatten(
             jax.tree.structure(centre), [state[name] for name in by_path("positions", centre)]
@@ -181,9 +194,7 @@ class SavedRun(StreamedRun):
             for part in _PROBED
         )
         ours, _ = identity.probe(self._job, positions)
-        self._refuse(
-            identity.other_number(values, tolerances, ours, saved_jax == identity.jax_in_use())
-        )
+        self._refuse(identity.other_number(values, tolerances, ours, is_same_code))
 
     def _refuse(self, difference: str | None) -> None:
         if difference is not None:

@@ -42,7 +42,7 @@ class StreamedRun(Run):
         self._num_moved = 0
         super()._start()
 
-    def _draw_and_judge(self, num_draws: int) -> Verdict:
+    def _draw_and_judge(self, num_draws: int) -> tuple[Verdict, PyTree]:
         self._make_room(num_draws)
         num_steps = num_draws * self._thin
         self._loop.run(
@@ -69,9 +69,9 @@ class StreamedRun(Run):
         raise_if_invalid(self._checks)
         verdict = self._judge(history)
         if ledger.sums is None:
-            return verdict
+            return verdict, history
         tails = heavy_tails(history, self._job.kept_names)
-        return verdict.replace(numerical=(*verdict.numerical, *tails))
+        return verdict.replace(numerical=(*verdict.numerical, *tails)), history
 
     def _make_room(self, num_draws: int) -> None:
         if self._ledger is None:

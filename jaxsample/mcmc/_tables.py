@@ -1,15 +1,17 @@
 """Summaries of draws, which may be on the host and larger than the device."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.names import leaves_of, names_of
+from jaxsample._core.names import leaves_of, named_leaves, names_of
 from jaxsample._core.platform import largest_intermediate, tuned_jit
 from jaxsample.diagnostics import Summary, summary
 from jaxsample.diagnostics._quantities import stack
+from jaxsample.targets._supports import wrapped
 
 
 def summary_of(
@@ -36,6 +38,23 @@ def summary_of(
     ]
     joined = jax.tree.map(lambda *columns: np.concatenate(columns)[: len(names)], *tables)
     return joined.replace(names=names)
+
+
+def unwrapped(draws: PyTree, angles: tuple[str, ...], like: PyTree = None) -> PyTree:
+    """With the named angles within half a turn of their mean direction, or of that in `like`."""
+
+    def unwrap(name: str, leaf: Any, model: Any) -> Any:
+        if name not in angles:
+            return leaf
+        xp = np if isinstance(model, np.ndarray) else jax.numpy
+        sine, cosine = (part(model).mean((0, 1), keepdims=True) for part in (xp.sin, xp.cos))
+        return wrapped(leaf, xp.arctan2(sine, cosine))
+
+    if not angles:
+        return draws
+    models = jax.tree.leaves(draws if like is None else like)
+    leaves = map(unwrap, named_leaves(draws), jax.tree.leaves(draws), models)
+    return jax.tree.unflatten(jax.tree.structure(draws), leaves)
 
 
 @tuned_jit(static_argnums=1)

@@ -10,9 +10,10 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.names import Label, leaves_of
 from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Problem, doubtful
+from jaxsample._core.problems import Problem, doubtful, unless
 from jaxsample._core.rounding import coarse_density, coarse_positions
 from jaxsample._core.struct import Struct
+from jaxsample._core.trees import any_of
 from jaxsample.diagnostics._quantities import stack
 from jaxsample.diagnostics._screen import screen, screening_stride
 from jaxsample.mcmc._agreement import FOR_MODES, MIN_ESS, disagreement, unmoved_integers
@@ -20,17 +21,25 @@ from jaxsample.mcmc._kernel import Kernel, Report
 from jaxsample.mcmc._programs import Chains
 from jaxsample.mcmc._superchains import NUM_SUPERCHAINS, count_starts
 
-_MOST_DIVERGENT_SHARE = 0.004
+MOST_DIVERGENT_SHARE = 0.004
 # Per chain, on average. Chains that all sit at one point would otherwise pass for a constant.
 _FEWEST_MOVES = 0.05
+# Past this power of the largest float, a position is taken to have run off.
+_RUNAWAY_POWER = 0.9
 
 
 class Verdict(Struct):
-    """The checks, by what could cure them, and the figures that guide the length of a run."""
+    """The checks, by what could cure them, and the figures that guide the length of a run.
+
+    Attributes:
+        ranges: for each quantity, its least draw, its quartiles and its largest draw.
+    """
 
     mixing: tuple[Problem, ...]
     divergence: Problem
     numerical: tuple[Problem, ...]
+    unreached: tuple[Problem, ...]
+    ranges: Array
     ess_bulk: Array
     rhat: Array
     acceptance_rate: Array
@@ -39,7 +48,7 @@ class Verdict(Struct):
 
     @property
     def checks(self) -> tuple[Problem, ...]:
-        return (*self.numerical, self.divergence, *self.mixing)
+        return (*self.numerical, self.divergence, *self.mixing, *self.unreached)
 
 
 def judge_run(
@@ -53,7 +62,7 @@ def judge_run(
 ) -> Verdict:
     """Judge a run by its `screened_history`."""
     report = Report({}, ()) if chains.tallies is None else _report(kernel, chains)
-    totals = (*_last_draws(chains.state), chains.acceptance, chains.divergences)
+    totals = (*last_draws(chains.state), chains.acceptance, chains.divergences)
     verdict = _judge(
         history, starts, *totals, num_steps, scattered=scattered, num_groups=num_groups
     )
@@ -61,7 +70,7 @@ def judge_run(
 
 
 @tuned_jit(runs_briefly=True)
-def _last_draws(state: Any) -> tuple[PyTree, Array]:
+def last_draws(state: Any) -> tuple[PyTree, Array]:
     """Apart from the judge, so that all kernels share that."""
     return state.position, state.log_density
 
@@ -113,6 +122,7 @@ def _judge(
     diverged = divergences.sum(dtype=np.float32)
     num_divergences = jnp.where(diverged < 2e9, divergences.sum(), diverged.astype(np.int32))
     ess = jnp.minimum(found.ess_bulk, found.ess_tail)
+    runaway = _runaway(positions)
     return Verdict(
         mixing=(
             *disagreement(found, leaves, num_chains),
@@ -123,6 +133,13 @@ def _judge(
                 f"init or a longer warm-up. {FOR_MODES}",
                 count=found.num_outlying.max(),
                 name=Label(found.num_outlying.argmax(), leaves),
+            ),
+            doubtful(
+                found.longest_stay.max() > 0,
+                "A chain was stuck far from the others in {name}, for {share:.0%} of its draws, "
+                "which inflates the variance. Give a better init or a longer warm-up.",
+                share=found.longest_stay.max(),
+                name=Label(found.longest_stay.argmax(), leaves),
             ),
             doubtful(
                 ess.min() < MIN_ESS,
@@ -148,9 +165,11 @@ def _judge(
                 "meant; else the target may be improper.",
                 name=Label(found.finite.argmin(), leaves),
             ),
-            coarse_density(log_density),
-            coarse_positions(positions),
+            runaway,
+            *unless(runaway.occurred, [coarse_density(log_density), coarse_positions(positions)]),
         ),
+        unreached=(),
+        ranges=found.ranges,
         ess_bulk=found.ess_bulk.min(),
         rhat=found.rhat.max(),
         acceptance_rate=acceptance_rate,
@@ -159,8 +178,18 @@ def _judge(
     )
 
 
+def _runaway(positions: PyTree) -> Problem:
+    real = [leaf for leaf in jax.tree.leaves(positions) if leaf.dtype.kind == "f"]
+    are_far = [~(abs(leaf) < np.finfo(leaf.dtype).max ** _RUNAWAY_POWER) for leaf in real]
+    return doubtful(
+        any_of([np.False_, *are_far]),
+        "Chains have run off toward infinity, so the target is probably improper. Give every "
+        "parameter, and every combination of them, a proper prior or data that bound it.",
+    )
+
+
 def _divergence(count: Array, num_transitions: Array) -> Problem:
-    allowed = _MOST_DIVERGENT_SHARE * num_transitions
+    allowed = MOST_DIVERGENT_SHARE * num_transitions
     return doubtful(
         count > allowed + 3 * jnp.sqrt(allowed),
         "{count:.0f} transitions ({share:.2%}) diverged, so the chains may be missing a narrow "

@@ -9,18 +9,21 @@ from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.distributions import Distribution, as_joint_pair, is_distribution, support_of
-from jaxsample._core.functions import TracedFunction, evaluate, require_scalar, trace_function
+from jaxsample._core.float64 import widened
+from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
 from jaxsample._core.problems import Problem, doubtful, invalid
+from jaxsample._core.trees import map_in_order
 from jaxsample.random._draws import as_fast_distribution
 from jaxsample.targets import Target
-from jaxsample.targets._density import density_target
+from jaxsample.targets._density import with_priors
 from jaxsample.targets._reference import as_reference
+from jaxsample.targets._resolve import example_draw, in_working_precision, reading_in_order
 
 _MOST_AT_BOUND = 0.005
 
 
 class Posterior(NamedTuple):
-    """`target` is there for its constraints; its density may be the prior's alone."""
+    """`target` is their product, with the constraints."""
 
     prior: Distribution
     log_likelihood: TracedFunction
@@ -35,24 +38,26 @@ def as_posterior(
     if log_likelihood is None:
         if constraints is not None:
             raise TypeError("A model brings its own constraints; leave constraints out.")
-        reference = as_reference("prior", None, prior)
+        target = in_working_precision(prior)
+        reference = as_reference("prior", None, target)
         ratio = Partial(
-            lambda whole, own, x: whole(x) - own(x), prior.log_density, reference.log_prob
+            lambda whole, own, x: whole(x) - own(x), target.log_density, reference.log_prob
         )
-        return Posterior(reference, trace_function("the model", ratio, prior.centre), prior)
+        return Posterior(reference, trace_function("the model", ratio, target.centre), target)
+    prior = widened(prior)
     joint = as_fast_distribution("prior", as_joint_pair(prior))
-    example = evaluate(joint.sample, jax.random.key(0, impl="threefry2x32"))
-    supports = jax.tree.map(support_of, prior, is_leaf=is_distribution)
-    is_bounded = bool(jax.tree.leaves(supports, is_leaf=lambda node: hasattr(node, "is_discrete")))
-    constraints = supports if constraints is None and is_bounded else constraints
-    target = density_target(joint.log_prob, example, constraints)
+    example = example_draw(joint.sample, jax.tree.map(support_of, prior, is_leaf=is_distribution))
+    order = map_in_order(lambda _: 0, prior, is_leaf=is_distribution)
+    log_likelihood = reading_in_order("log_likelihood", log_likelihood, order)
     own = trace_function("log_likelihood", log_likelihood, example)
     require_scalar("log_likelihood", own)
     if own.output.dtype.itemsize < 4:
         raise TypeError(f"log_likelihood returns {own.output.dtype}. Compute it in float32.")
+    target = with_priors(prior, log_likelihood, example, constraints)
+    log_prior = with_priors(prior, None, example, constraints).log_density
     free = Partial(lambda own, to_values, x: own(to_values(x)), own, target.to_values)
     return Posterior(
-        as_reference("prior", joint, target),
+        as_reference("prior", joint, target, log_prior),
         trace_function("log_likelihood", free, target.centre),
         target,
     )

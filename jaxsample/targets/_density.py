@@ -5,18 +5,29 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.functions import evaluate, require_scalar, trace_function
-from jaxsample.targets._target import Source, Target
+from jaxsample._core.distributions import as_pair, is_distribution, support_of
+from jaxsample._core.float64 import widened
+from jaxsample._core.functions import as_pytree_function, evaluate, require_scalar, trace_function
+from jaxsample._core.names import named_leaves
+from jaxsample.targets import _log_space as log_space
+from jaxsample.targets._supports import constrain, kind_of, unconstrain
+from jaxsample.targets._target import Source, Target, Treatment, trace_precisely
+
+LogDensity = Callable[[PyTree], Array]
 
 
 class Density(Source):
-    """The user's `init`, and the constraint, or None, on each of its leaves."""
+    """The user's `init`, and for each of its leaves a constraint and a prior, or None.
+
+    The priors are distributions in log space, which stand apart from the user's function.
+    """
 
     init: PyTree
     constraints: list[Any]
+    priors: list[Any]
 
     def unconstrain(self, target: Target, values: PyTree, name: str) -> PyTree:
         expected = target.to_values.output
@@ -30,37 +41,54 @@ class Density(Source):
         return self.to_position(values)
 
     def to_position(self, values: PyTree) -> PyTree:
-        def invert(value: Array, constraint: Any) -> Array:
-            free = _transform(constraint).inv(value)
-            return jnp.where(_is_interior(value, constraint), free, jnp.nan)
+        return self._map(lambda value, support, _: unconstrain(support, value), values)
 
-        return self._map(invert, values)
+    def to_values(self, position: PyTree, digits: float = log_space.ALL_DIGITS) -> PyTree:
+        def value(free: Array, support: Any, prior: Any) -> Array:
+            if prior is None:
+                return constrain(support, free)[0]
+            return log_space.clipped(prior, free, digits)
 
-    def to_values(self, position: PyTree) -> PyTree:
-        return self._map(lambda free, constraint: _transform(constraint)(free), position)
+        return self._map(value, position)
 
     def log_jacobian(self, position: PyTree) -> Array | float:
-        total: Array | float = 0.0
-        for free, constraint in zip(jax.tree.leaves(position), self.constraints, strict=True):
-            if constraint is not None:
-                transform = _transform(constraint)
-                value = transform(free)
-                log_det = jnp.sum(transform.log_abs_det_jacobian(free, value))
-                # Far out, rounding lands on the boundary, where the density may be infinite.
-                total += jnp.where(_is_interior(value, constraint), log_det, -jnp.inf)
-        return total
+        return self.replace(priors=[None] * len(self.priors)).log_weight(position)
 
-    def _map(self, function: Callable[[Array, Any], Array], tree: PyTree) -> PyTree:
+    def log_weight(self, position: PyTree) -> Array | float:
+        """What the priors and the Jacobians add to the user's function."""
+
+        def term(free: Array, support: Any, prior: Any) -> Array:
+            if prior is None:
+                return jnp.sum(constrain(support, free)[1])
+            return jnp.sum(log_space.free_log_density(widened(prior), free))
+
+        terms = zip(jax.tree.leaves(position), self.constraints, self.priors, strict=True)
+        return sum(term(*each) for each in terms if each[1] is not None)
+
+    def treatments(self) -> tuple[tuple[str, Treatment], ...]:
+        return tuple(
+            (name, kind_of(support) if prior is None else "log space")
+            for (name, leaf), support, prior in zip(
+                named_leaves(self.init).items(), self.constraints, self.priors, strict=False
+            )
+            if jnp.issubdtype(leaf.dtype, jnp.floating)
+        )
+
+    def _map(self, function: Callable[[Array, Any, Any], Array], tree: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(tree)
-        pairs = zip(leaves, self.constraints, strict=True)
-        return jax.tree.unflatten(structure, [x if c is None else function(x, c) for x, c in pairs])
+        parts = zip(leaves, self.constraints, self.priors, strict=True)
+        return jax.tree.unflatten(
+            structure, [x if c is None else function(x, c, p) for x, c, p in parts]
+        )
 
 
 def density_target(
-    log_density: Callable[[PyTree], Array], init: PyTree, constraints: PyTree = None
+    log_density: LogDensity, init: PyTree, constraints: PyTree = None, priors: Any = None
 ) -> Target:
-    """The target for a function of positions like `init`."""
-    source = Density(init, _constraint_per_leaf(constraints, init))
+    """The target for a function of positions like `init`, times any `Density.priors`."""
+    log_density = as_pytree_function("target", log_density)
+    supports = _constraint_per_leaf(constraints, init)
+    source = Density(init, supports, priors or [None] * len(supports))
     user_density = trace_function("target", log_density, init)
     require_scalar("target", user_density)
     if user_density.output.dtype.itemsize < 4:
@@ -68,27 +96,54 @@ def density_target(
             f"target returns {user_density.output.dtype}, which is too coarse to compare "
             "densities. Compute it in float32."
         )
-    if constraints is None:
-        return Target(user_density, trace_function("constraints", lambda x: x, init), init, source)
-    centre = evaluate(trace_function("constraints", source.to_position, init), init)
-    to_values = trace_function("constraints", source.to_values, centre)
-    free_density = trace_function(
-        "target", lambda x: user_density(to_values(x)) + source.log_jacobian(x), centre
+
+    def at(function: LogDensity, position: PyTree, digits: float = log_space.ALL_DIGITS) -> Array:
+        return function(source.to_values(position, digits)) + source.log_weight(position)
+
+    def held_back(position: PyTree) -> tuple[Array, PyTree]:
+        digits = log_space.FEWER_DIGITS
+        return at(user_density, position, digits), source.to_values(position, digits)
+
+    centre, free_density = init, user_density
+    if constraints is not None:
+        centre = evaluate(trace_function("constraints", source.to_position, init), init)
+        free_density = trace_function("target", lambda x: at(user_density, x), centre)
+    has_priors = any(prior is not None for prior in source.priors)
+    return Target(
+        log_density=free_density,
+        to_values=trace_function("constraints", source.to_values, centre),
+        centre=centre,
+        source=source,
+        precise=trace_precisely(Partial(at, log_density), centre),
+        held_back=trace_function("target", held_back, centre) if has_priors else None,
+        treatments=source.treatments(),
     )
-    return Target(free_density, to_values, centre, source)
 
 
-def _is_interior(value: Array, constraint: Any) -> Array:
-    """NumPyro's intervals include their ends."""
-    base = getattr(constraint, "base_constraint", constraint)
-    lower, upper = getattr(base, "lower_bound", -np.inf), getattr(base, "upper_bound", np.inf)
-    return jnp.all(constraint(value)) & jnp.all((value > lower) & (value < upper))
+def with_priors(
+    distributions: PyTree, log_likelihood: LogDensity | None, example: PyTree, constraints: PyTree
+) -> Target:
+    """For independent distributions, on their own supports unless there are `constraints`."""
+    structure: Any
+    parts, structure = jax.tree.flatten(distributions, is_leaf=is_distribution)
+    supports = list(map(support_of, parts))
+    are_own = constraints is None and any(support is not None for support in supports)
+    are_apart = [are_own and log_space.is_in_log_space(part) for part in parts]
+    priors, others = [], []
+    for part, value, is_apart in zip(
+        parts, structure.flatten_up_to(example), are_apart, strict=True
+    ):
+        priors += [part if is_apart else None] * len(jax.tree.leaves(value))
+        others.append(None if is_apart else as_pair("prior", part)[1])
 
+    def log_density(likelihood: LogDensity | None, values: PyTree) -> Array:
+        pairs = zip(others, structure.flatten_up_to(values), strict=True)
+        total = sum(log_prob(value) for log_prob, value in pairs if log_prob is not None)
+        return total + (jnp.float32(0) if likelihood is None else likelihood(values))
 
-def _transform(constraint: Any) -> Any:
-    from numpyro.distributions.transforms import biject_to
-
-    return biject_to(constraint)
+    if are_own:
+        constraints = structure.unflatten(supports)
+    return density_target(Partial(log_density, log_likelihood), example, constraints, priors)
 
 
 def _constraint_per_leaf(constraints: PyTree, init: PyTree) -> list[Any]:

@@ -3,7 +3,9 @@
 The model is only ever traced, never run eagerly, which would compile each operation on its own.
 """
 
-from collections.abc import Callable, Hashable
+import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -11,105 +13,66 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.extras import import_extra
-from jaxsample._core.fingerprint import Opaque, as_hashable
-from jaxsample._core.functions import TracedFunction, trace_function
+from jaxsample._core.fingerprint import literals_of
+from jaxsample._core.float64 import can_turn_to_float64, kept_wide, widening
+from jaxsample._core.functions import (
+    TracedFunction,
+    UntraceableError,
+    evaluate,
+    trace_function,
+)
+from jaxsample._core.narrowing import NeedsFloat64
 from jaxsample._core.struct import static
+from jaxsample.targets._call import Call, Site
+from jaxsample.targets._log_space import FEWER_DIGITS
+from jaxsample.targets._model_runs import ModelRuns, log_prob
 from jaxsample.targets._sites import Sites, find_sites
-from jaxsample.targets._target import Source, Target
-
-Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
-Site = dict[str, Any]
+from jaxsample.targets._target import Source, Target, trace_precisely
 
 
 class Model(Source):
-    """A model with its arguments. The arrays among them are leaves; the rest is held as it is."""
+    """A model with its arguments and its sites."""
 
     BOUNDS_MAY_MOVE: ClassVar = True
     pointwise: TracedFunction | None
-    arrays: list[Any]
-    others: tuple[Hashable, ...] = static()
-    structure: Any = static()
+    call: Call
     sites: Sites = static()
 
     @property
-    def call(self) -> Call:
-        """The model, its positional arguments and its keywords."""
-        others = (other.value if isinstance(other, Opaque) else other for other in self.others)
-        pairs = zip(self.arrays, others, strict=True)
-        return self.structure.unflatten(other if array is None else array for array, other in pairs)
+    def _runs(self) -> ModelRuns:
+        return ModelRuns(self.call, self.sites)
 
     def unconstrain(self, target: Target, values: PyTree, name: str) -> PyTree:
-        from numpyro.distributions.transforms import biject_to
-
         self._check_values(target, values, name)
-        position = dict(target.centre)
-
-        def choose(site: Site) -> Array | None:
-            if site["type"] != "sample" or site["name"] not in position:
-                return None
-            key = site["name"]
-            if key in values:
-                return values[key].astype(position[key].dtype)
-            return biject_to(site["fn"].support)(position[key])
-
-        for key, site in _run(self.call, choose).items():
-            if key in values and key in position:
-                support = site["fn"].support
-                free = biject_to(support).inv(site["value"])
-                position[key] = jnp.where(jnp.all(support(site["value"])), free, jnp.nan)
-        return position
+        return self._runs.unconstrain(values, target.centre)
 
     def latent(self, values: PyTree) -> PyTree:
         return {name: values[name] for name in self.sites.latent}
 
     def log_jacobian(self, position: PyTree) -> Array | float:
-        from numpyro.distributions.transforms import biject_to
+        return self._runs.log_jacobian(position)
 
-        terms = []
-
-        def choose(site: Site) -> Array | None:
-            if site["type"] != "sample" or site["name"] not in position:
-                return None
-            transform, free = biject_to(site["fn"].support), position[site["name"]]
-            value = transform(free)
-            terms.append(jnp.sum(transform.log_abs_det_jacobian(free, value)))
-            return value
-
-        _run(self.call, choose)
-        return sum(terms)
-
-    def prior(self, name: str) -> Any:
-        from numpyro import handlers
-
-        model, args, kwargs = self.call
+    def prior(self, name: str) -> tuple[Callable[[Array], PyTree], Callable[[PyTree], Array]]:
         advice = "Give ParallelTempering a reference, or temper a prior and a log_likelihood."
         if self.sites.discrete:
             raise ValueError(f"The prior is not known, as discrete sites are summed out. {advice}")
 
         def sample(key: Array) -> PyTree:
             try:
-                trace = handlers.trace(handlers.seed(model, key)).get_trace(*args, **kwargs)
+                return self._runs.draw(key)
             except NotImplementedError:
                 raise ValueError(f"The model's prior is improper. {advice}") from None
-            return {name: trace[name]["value"] for name in self.sites.latent}
 
-        def log_prob(values: PyTree) -> Array:
-            trace = _run(self.call, _choosing(values))
-            sites = (trace[name] for name in self.sites.latent)
-            terms = (_unmasked(site["fn"]).log_prob(site["value"]).sum() for site in sites)
-            return sum(terms, jnp.zeros(()))
-
-        return sample, log_prob
+        return sample, lambda position: self._runs.log_prior(position)
 
     def blame(self, target: Target) -> str:
         def finite_sites(position: dict[str, Array]) -> dict[str, Array]:
-            trace = _run(self.call, _choosing(target.to_values(position)))
+            trace = self._runs.given(target.to_values(position))
             samples = {name: site for name, site in trace.items() if site["type"] == "sample"}
-            return {name: jnp.isfinite(_log_prob(site)).all() for name, site in samples.items()}
+            return {name: jnp.isfinite(log_prob(site)).all() for name, site in samples.items()}
 
         # Traced, as NumPyro would raise at the first bad parameter without naming its site.
-        finite = jax.jit(finite_sites)(target.centre)
+        finite = evaluate(trace_function("the model", finite_sites, target.centre), target.centre)
         if not (broken := [repr(name) for name in finite if not finite[name]]):
             return ""
         return (
@@ -147,98 +110,86 @@ class Model(Source):
 def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Target:
     """The posterior of `model(*args, **kwargs)`, with its constraints and deterministic sites.
 
-    The model is traced now, so the target keeps the data and globals of this moment. Discrete
-    latent sites are summed out, which needs `funsor`; deterministic sites that depend on them
-    are left out of the draws.
-    """
-    from numpyro import handlers
-    from numpyro.infer.util import constrain_fn, potential_energy
+    The model is traced now, so the target keeps the data and globals of this moment. The data
+    may be JAX or NumPy arrays, pandas objects, or dicts of them. Discrete latent sites are summed
+    out, which needs `funsor`; deterministic sites that depend on them are left out of the draws.
 
+    Raises:
+        ValueError: among others, for observations that would count more than once, and for a
+            plate that takes a subsample.
+    """
     if not callable(model):
         raise TypeError(f"model must be a NumPyro model function; got {type(model).__name__}.")
-    sites, centre = find_sites(model, args, kwargs)
-    joint = _summing_out(model, args, kwargs, sites) if sites.discrete else model
+    call = Call.of(model, args, kwargs)
+    try:
+        return _in_a_form_that_traces(call)
+    except NeedsFloat64 as error:
+        if not can_turn_to_float64():
+            raise
+        reason = error.cause
+    with widening():
+        return kept_wide(_in_a_form_that_traces(call)).replace(float64_reason=reason)
 
-    def log_density(position: dict[str, Array]) -> Array:
-        with handlers.seed(rng_seed=0):
-            return -potential_energy(joint, args, kwargs, position, enum=bool(sites.discrete))
 
-    def constrain(position: dict[str, Array]) -> dict[str, Array]:
-        with handlers.seed(rng_seed=0):
-            values = constrain_fn(model, args, kwargs, position, return_deterministic=True)
-        return {name: values[name] for name in (*sites.latent, *sites.deterministic)}
+def model_target(call: Call, has_circles: bool = True) -> Target:
+    """Without `has_circles`, an angle is sampled as a number between two bounds."""
+    sites, centre = find_sites(call, has_circles)
+    runs = ModelRuns(call, sites)
+    if sites.discrete:
+        runs.require_summable()
 
     def log_likelihood(values: dict[str, Array]) -> dict[str, Array]:
-        trace = _run((model, args, kwargs), _choosing(values))
-        return {name: _log_prob(trace[name]) for name in sites.observed}
+        trace: dict[str, Site] = runs.given(values)
+        return {name: log_prob(trace[name]) for name in sites.observed}
 
-    to_values = trace_function("the model", constrain, centre)
+    def held_back(position: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        return runs.log_density(position, FEWER_DIGITS), runs.values(position, FEWER_DIGITS)
+
+    to_values = trace_function("the model", runs.values, centre)
     latent = {name: to_values.output[name] for name in sites.latent}
     pointwise = None if sites.discrete else trace_function("the model", log_likelihood, latent)
-    leaves, structure = jax.tree.flatten((model, args, kwargs))
-    arrays = [_snapshot(leaf) for leaf in leaves]
-    others = tuple(
-        as_hashable(leaf) if array is None else None
-        for leaf, array in zip(leaves, arrays, strict=True)
-    )
+    has_log_space = "log space" in dict(sites.treatments).values()
     return Target(
-        log_density=trace_function("the model", log_density, centre),
+        log_density=trace_function("the model", runs.log_density, centre),
         to_values=to_values,
         centre=centre,
-        source=Model(pointwise, arrays, others, structure, sites),
+        source=Model(pointwise, call, sites),
+        precise=trace_precisely(runs.log_density, centre),
+        held_back=trace_function("the model", held_back, centre) if has_log_space else None,
+        treatments=sites.treatments,
     )
 
 
-def _run(call: Call, choose: Callable[[Site], Array | None]) -> dict[str, Site]:
-    """The model's trace, with the values that `choose` gives."""
-    from numpyro import handlers
-
-    model, args, kwargs = call
-    chosen = handlers.substitute(model, substitute_fn=choose)
-    return handlers.trace(handlers.seed(chosen, 0)).get_trace(*args, **kwargs)
-
-
-def _choosing(values: dict[str, Array]) -> Callable[[Site], Array | None]:
-    return lambda site: values.get(site["name"])
-
-
-def _snapshot(leaf: Any) -> Any:
-    """A numeric array that its owner can no longer change, or None for anything else."""
-    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
-        return leaf.copy()
-    return leaf if isinstance(leaf, jax.Array) else None
+def in_float64(target: Target) -> Target:
+    """Inside `widening`, a model's target again, from its original data."""
+    if target.float64_reason is not None:
+        return jax.device_put(target)
+    if target.log_density.output.dtype == np.float64:
+        return target
+    wide = model_target(target.source.call)
+    if target.precise is None or not _holds_same_numbers(wide.log_density, target.precise):
+        raise ValueError("The model's globals have changed since from_numpyro traced it.")
+    return wide
 
 
-def _log_prob(site: Site) -> Array:
-    return site["fn"].log_prob(site["value"])
-
-
-def _unmasked(distribution: Any) -> Any:
-    """The distribution that is drawn from: a mask changes only the density."""
-    from numpyro.distributions import MaskedDistribution
-
-    def is_masked(node: Any) -> bool:
-        return isinstance(node, MaskedDistribution)
-
-    return jax.tree.map(
-        lambda node: _unmasked(node.base_dist) if is_masked(node) else node,
-        distribution,
-        is_leaf=is_masked,
+def _holds_same_numbers(first: TracedFunction, second: TracedFunction) -> bool:
+    is_same = functools.partial(np.array_equal, equal_nan=True)
+    return (
+        is_same(literals_of(first.program.jaxpr), literals_of(second.program.jaxpr))
+        and len(first.captured) == len(second.captured)
+        and all(map(is_same, first.captured, second.captured))
     )
 
 
-def _summing_out(
-    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], sites: Sites
-) -> Callable[..., Any]:
-    names = ", ".join(map(repr, sites.discrete))
-    import_extra("funsor", f"Summing out the discrete latent site {names}")
-    from numpyro.contrib.funsor import config_enumerate, enum
-    from numpyro.infer.util import initialize_model
-
-    model = config_enumerate(model)
-    # NumPyro refuses batch axes outside plates here; summing over them would be silently wrong.
-    jax.eval_shape(
-        lambda key: initialize_model(key, model, model_args=args, model_kwargs=kwargs).param_info,
-        jax.random.key(0),
-    )
-    return enum(model, -sites.plate_depth - 1)
+def _in_a_form_that_traces(call: Call) -> Target:
+    if call.has_pandas:
+        # pandas has many ways to refuse a traced value. Any other error comes up again below.
+        with contextlib.suppress(Exception):
+            return model_target(call)
+        call = call.replace(form="numpy")
+    try:
+        return model_target(call)
+    except UntraceableError:
+        with contextlib.suppress(UntraceableError):
+            return model_target(call.replace(form="jax"))
+        raise

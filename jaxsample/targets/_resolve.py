@@ -1,28 +1,35 @@
 """From whatever a user passes as a target, `init` and `starts`, to one `Target`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jax.tree_util import Partial
+from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_arrays, is_concrete
 from jaxsample._core.devices import is_readable
 from jaxsample._core.distributions import as_distribution, is_distribution, support_of
-from jaxsample._core.functions import evaluate, trace_function
+from jaxsample._core.float64 import is_widening, widened
+from jaxsample._core.functions import TracedFunction, as_pytree_function, evaluate, trace_function
+from jaxsample._core.narrowing import NeedsFloat64
 from jaxsample._core.sharding import is_on_mesh
-from jaxsample.targets._density import density_target
-from jaxsample.targets._numpyro import Model, from_numpyro
+from jaxsample._core.trees import in_order_of
+from jaxsample.targets._density import density_target, with_priors
+from jaxsample.targets._numpyro import Model, in_float64, model_target
+from jaxsample.targets._supports import cut_open, kind_of, off_zero
 from jaxsample.targets._target import Target
 
 
 def as_target(target: Any, init: PyTree, constraints: PyTree) -> Target:
     """A target centred on `init`, from a `Target`, a distribution or a log-density function."""
-    init = as_arrays("init", init)
+    given, init = init, widened(as_arrays("init", init))
     if isinstance(target, Target):
         if constraints is not None:
             raise ValueError("constraints cannot be given for a model; its sites have their own.")
+        target = in_working_precision(target)
         if init is not None:
             model = target
             invert = trace_function(
@@ -30,7 +37,7 @@ def as_target(target: Any, init: PyTree, constraints: PyTree) -> Target:
             )
             target = target.replace(centre=evaluate(invert, init))
     elif is_distribution(target):
-        target = _from_distribution(target, init, constraints)
+        target = _from_distribution(widened(target), init, constraints)
     elif init is None and callable(target):
         raise TypeError(
             "init is needed with a log-density function, to give the shape of a position: for "
@@ -38,11 +45,26 @@ def as_target(target: Any, init: PyTree, constraints: PyTree) -> Target:
             "js.from_numpyro(model, *args) as the target."
         )
     else:
-        target = density_target(target, init, constraints)
+        target = density_target(reading_in_order("target", target, given), init, constraints)
     if not sum(leaf.size for leaf in jax.tree.leaves(target.centre)):
         raise ValueError("init holds no numbers, so there is nothing to sample.")
     _require_finite("init", target.centre)
     return target
+
+
+def in_working_precision(target: Target) -> Target:
+    """In float64 if the library has turned to that, which it must if the target is."""
+    if is_widening() or (target.float64_reason and jax.enable_x64.value):
+        return in_float64(target)
+    if target.float64_reason:
+        raise NeedsFloat64(target.float64_reason)
+    return target
+
+
+def reading_in_order(name: str, function: Callable[..., Any], example: PyTree) -> Any:
+    """`function` as a pytree, which gets its dicts in the order that `example` has them."""
+    own = widened(as_pytree_function(name, function))
+    return Partial(lambda own, argument: own(in_order_of(example, argument)), own)
 
 
 def off_mesh(value: Any) -> Any:
@@ -51,13 +73,22 @@ def off_mesh(value: Any) -> Any:
         return value
     if not isinstance(value, Target) or not isinstance(value.source, Model):
         return jax.tree.map(lambda leaf: jax.device_get(leaf) if is_on_mesh(leaf) else leaf, value)
-    model, args, kwargs = jax.device_get(value.source).call
-    return from_numpyro(model, *args, **kwargs)
+    return model_target(jax.device_get(value.source).call)
+
+
+def without_circles(target: Any, constraints: PyTree) -> tuple[Any, PyTree]:
+    """With angles as numbers between two bounds, as checkpoints of format 1 hold them."""
+    if isinstance(target, Target):
+        has_circles = bool(target.names_of("circle"))
+        return model_target(target.source.call, False) if has_circles else target, constraints
+    if constraints is None and kind_of(support := support_of(target)) == "circle":
+        constraints = support
+    return target, jax.tree.map(cut_open, constraints, is_leaf=lambda x: hasattr(x, "is_discrete"))
 
 
 def as_starts(starts: PyTree) -> PyTree:
     """Check that every leaf has one row for each chain."""
-    starts = as_arrays("starts", starts)
+    starts = widened(as_arrays("starts", starts))
     shapes = [leaf.shape for leaf in jax.tree.leaves(starts)]
     if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
         raise ValueError(
@@ -77,12 +108,19 @@ def unconstrain_starts(target: Target, starts: PyTree) -> PyTree:
 
 def _from_distribution(value: Any, init: PyTree, constraints: PyTree) -> Target:
     distribution = as_distribution("target", value)
-    if constraints is None:
-        constraints = support_of(value)
     if init is None:
-        init = evaluate(distribution.sample, jax.random.key(0, impl="threefry2x32"))
-    # A new function, so that it is traced for the shapes of `init`.
-    return density_target(lambda x: distribution.log_prob(x), init, constraints)
+        init = example_draw(
+            distribution.sample, support_of(value) if constraints is None else constraints
+        )
+    return with_priors(value, None, init, constraints)
+
+
+def example_draw(sample: TracedFunction, constraints: PyTree) -> PyTree:
+    def draw(key: Array) -> PyTree:
+        return sample(key) if constraints is None else jax.tree.map(off_zero, sample(key))
+
+    key = jax.random.key(0, impl="threefry2x32")
+    return evaluate(trace_function("the distribution", draw, key), key)
 
 
 def _require_finite(name: str, positions: PyTree) -> None:

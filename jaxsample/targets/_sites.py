@@ -1,6 +1,6 @@
 """What the sites of a NumPyro model are, and whether chains can sample them."""
 
-from collections.abc import Callable
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,73 +9,122 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsample._core.distributions import example_key
-from jaxsample._core.functions import trace_function
+from jaxsample._core.functions import TRACING, trace_function
+from jaxsample.targets._call import Call, Site
+from jaxsample.targets._log_space import is_in_log_space
+from jaxsample.targets._supports import cut_open, kind_of, origin
+from jaxsample.targets._target import Treatment
 
 
 class Sites(NamedTuple):
-    """Site names by kind. `latent` holds the continuous ones, and `discrete` those summed out."""
+    """Site names by kind. `latent` holds the continuous ones, and `discrete` those summed out.
+
+    Attributes:
+        backward: the sites of scans in reverse, whose first step gives their last row.
+        treatments: for `Target`.
+    """
 
     latent: tuple[str, ...]
     discrete: tuple[str, ...]
     deterministic: tuple[str, ...]
     observed: tuple[str, ...]
+    backward: tuple[str, ...]
+    treatments: tuple[tuple[str, Treatment], ...]
     plate_depth: int
 
 
-def find_sites(
-    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Sites, dict[str, Array]]:
+def find_sites(call: Call, has_circles: bool) -> tuple[Sites, dict[str, Array]]:
     """The model's sites, and the origin of its unconstrained space."""
     from numpyro import handlers
-    from numpyro.distributions import Unit
-    from numpyro.distributions.transforms import biject_to
+    from numpyro.distributions import Unit, constraints
     from numpyro.infer import init_to_feasible
+    from numpyro.primitives import Messenger
 
-    found: dict[str, list[str]] = {"discrete": [], "deterministic": [], "observed": []}
+    found: dict[str, list[str]] = {
+        kind: [] for kind in ("discrete", "deterministic", "observed", "backward")
+    }
     centre, depths = {}, [0]
+    treatments: dict[str, Treatment] = {}
+
+    class Inspector(Messenger):
+        """It enters each scan, as handlers outside see no plates, and only stacked steps."""
+
+        is_backward = False
+
+        def process_message(self, site: Site) -> None:
+            if site["type"] == "control_flow" and site["fn"].__name__ == "scan_wrapper":
+                step, *rest = site["args"]
+                inner = Inspector(step)
+                inner.is_backward, site["args"] = rest[-1], (inner, *rest)
+            elif site["type"] == "plate":
+                _refuse_subsample(site)
+            elif site["type"] == "sample" and not site.get("_control_flow_done"):
+                (_refuse_broadcast if site["is_observed"] else _refuse_unsupported)(site)
+                found["backward"] += [site["name"]] * self.is_backward
 
     def inspect(key: Array) -> dict[str, Array]:
-        seeded = handlers.substitute(handlers.seed(model, key), substitute_fn=init_to_feasible)
-        trace = handlers.trace(seeded).get_trace(*args, **kwargs)
+        seeded = handlers.substitute(
+            handlers.seed(Inspector(call), key), substitute_fn=init_to_feasible
+        )
+        trace = handlers.trace(seeded).get_trace()
         for name, site in trace.items():
-            _refuse_unsupported(name, site)
             if site["type"] == "deterministic":
                 found["deterministic"].append(name)
             if site["type"] != "sample":
                 continue
             depths.extend(-frame.dim for frame in site["cond_indep_stack"] if frame.dim)
+            support = site["fn"].support
             if site["is_observed"]:
                 # A factor is an observed site with no data.
                 if not isinstance(site["fn"], Unit):
                     found["observed"].append(name)
-            elif site["fn"].support.is_discrete:
+            elif support.is_discrete:
                 found["discrete"].append(name)
             else:
-                shape = biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"]))
-                centre[name] = np.zeros(shape, jnp.result_type(float))
+                angle = name.removesuffix("_unwrapped")
+                # This is how `CircularReparam` writes an angle.
+                if has_circles and angle != name and f"{angle}_factor" in trace:
+                    support, treatments[angle] = constraints.circular, "circle"
+                treatments[name] = "log space" if is_in_log_space(site["fn"]) else kind_of(support)
+                if treatments[name] == "circle" and not has_circles:
+                    treatments[name] = "bounded"
+                own = support_for(site, treatments[name])
+                centre[name] = origin(own, jnp.shape(site["value"]))
         return {name: trace[name]["value"] for name in found["discrete"]}
 
     discrete_values = trace_function("the model", inspect, example_key()).output
     if not centre:
         raise ValueError("The model has no continuous latent site, so there is nothing to sample.")
     if discrete_values:
-        found["deterministic"] = _independent_of(
-            discrete_values, found["deterministic"], model, args, kwargs
-        )
+        with TRACING:
+            found["deterministic"] = _independent_of(discrete_values, found["deterministic"], call)
     kinds = {kind: tuple(names) for kind, names in found.items()}
-    return Sites(latent=tuple(centre), plate_depth=max(depths), **kinds), jax.device_put(centre)
+    sites = Sites(
+        tuple(centre), treatments=tuple(treatments.items()), plate_depth=max(depths), **kinds
+    )
+    return sites, jax.device_put(centre)
 
 
-def _refuse_unsupported(name: str, site: dict[str, Any]) -> None:
+def support_for(site: Site, treatment: Treatment) -> Any:
+    """The support that the site is sampled on."""
+    from numpyro.distributions import constraints
+
+    return constraints.circular if treatment == "circle" else cut_open(site["fn"].support)
+
+
+def _refuse_subsample(plate: Site) -> None:
+    size, subsample_size = plate["args"]
+    if subsample_size not in (None, size):
+        raise ValueError(
+            f"Plate {plate['name']!r} takes a subsample, but chains need the density of all the "
+            "data. Remove subsample_size."
+        )
+
+
+def _refuse_unsupported(site: Site) -> None:
     from numpyro.distributions import Delta
 
-    if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-        raise ValueError(
-            f"Plate {name!r} takes a subsample, but chains need the density of all the data. "
-            "Remove subsample_size."
-        )
-    if site["type"] != "sample" or site["is_observed"]:
-        return
+    name = site["name"]
     if isinstance(site["fn"], Delta):
         raise ValueError(f"Site {name!r} is a Delta. Use numpyro.deterministic for it.")
     if site["fn"].support.is_discrete and not site["fn"].has_enumerate_support:
@@ -85,21 +134,32 @@ def _refuse_unsupported(name: str, site: dict[str, Any]) -> None:
         )
 
 
-def _independent_of(
-    discrete_values: dict[str, Any],
-    names: list[str],
-    model: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> list[str]:
+def _refuse_broadcast(site: Site) -> None:
+    """One number for all is a common way to write a soft constraint, so it may be repeated."""
+    given, expected = np.shape(site["value"]), site["fn"].shape()
+    if given in ((), site["fn"].event_shape) or 0 in given:
+        return
+    shapes = f"Site {site['name']!r} has observations of shape {given}, and a distribution of "
+    try:
+        size = math.prod(np.broadcast_shapes(given, expected))
+    except ValueError:
+        raise ValueError(f"{shapes}shape {expected}, which do not match.") from None
+    if (copies := size // math.prod(given)) > 1:
+        raise ValueError(
+            f"{shapes}shape {expected}, so each would count {copies} times. Reshape one of them, "
+            "or if that is meant, pass the observations through jnp.broadcast_to."
+        )
+
+
+def _independent_of(discrete_values: dict[str, Any], names: list[str], call: Call) -> list[str]:
     """The deterministic sites that keep a meaning once the discrete sites are summed out."""
     from numpyro import handlers
     from numpyro.infer import init_to_feasible
     from numpyro.ops.provenance import eval_provenance
 
     def compute(**values: Array) -> dict[str, Array]:
-        seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=init_to_feasible)
-        trace = handlers.trace(handlers.substitute(seeded, values)).get_trace(*args, **kwargs)
+        seeded = handlers.substitute(handlers.seed(call, 0), substitute_fn=init_to_feasible)
+        trace = handlers.trace(handlers.substitute(seeded, values)).get_trace()
         return {name: trace[name]["value"] for name in names}
 
     parents = eval_provenance(compute, **discrete_values)

@@ -1,14 +1,24 @@
 """A density on unconstrained space, with the maps to and from the user's own variables."""
 
+import contextlib
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.struct import Struct
+from jaxsample._core.fingerprint import operations_of
+from jaxsample._core.float64 import can_turn_to_float64, kept_wide, precision_of, widened, widening
+from jaxsample._core.functions import TracedFunction, trace_function
+from jaxsample._core.narrowing import NeedsFloat64
+from jaxsample._core.platform import is_bare
+from jaxsample._core.struct import Struct, static
+from jaxsample._core.trees import shapes_of
+from jaxsample.targets._supports import Kind
+
+# A variable in "log space" has bounds, and a density that does not need its value.
+Treatment = Kind | Literal["log space"]
 
 
 class Source(Struct):
@@ -24,8 +34,8 @@ class Source(Struct):
     def log_jacobian(self, position: PyTree) -> Array | float:
         raise NotImplementedError
 
-    def prior(self, name: str) -> Any:
-        """As a pair of functions of the latent values."""
+    def prior(self, name: str) -> tuple[Callable[[Array], PyTree], Callable[[PyTree], Array]]:
+        """A draw of the latent values, and the log density of a position."""
         raise TypeError(
             f"{name} is needed: a normalised distribution that covers the target. Only a NumPyro "
             "model brings its own."
@@ -47,25 +57,37 @@ class Target(Struct):
         log_density: of a position, with the Jacobians of all constraints.
         to_values: `constrain` without its check of the position.
         centre: the position around which chains start.
+        precise: `log_density` in float64, against which its rounding is measured.
+        held_back: the log density and the values, with those in log space kept further from
+            their bounds. If they are the same, it is harmless that floats end there.
+        treatments: how each of the user's variables is sampled, by its name.
+        float64_reason: why the target is in float64, if the library chose that.
     """
 
     log_density: TracedFunction
     to_values: TracedFunction
     centre: PyTree
     source: Any
+    precise: TracedFunction | None = None
+    held_back: TracedFunction | None = None
+    treatments: tuple[tuple[str, Treatment], ...] = static(default=())
+    float64_reason: str | None = static(default=None)
 
     def __call__(self, position: PyTree) -> Array:
-        return self.log_density(self._checked(position))
+        return self._evaluate(self.log_density, position)
 
     @property
     def constrain(self) -> Callable[[PyTree], PyTree]:
         """From one position to the values that users see. It is a pytree, as the target is."""
         return jax.tree_util.Partial(Target._constrained, self)
 
-    def _constrained(self, position: PyTree) -> PyTree:
-        return self.to_values(self._checked(position))
+    def names_of(self, *treatments: Treatment) -> tuple[str, ...]:
+        return tuple(name for name, treatment in self.treatments if treatment in treatments)
 
-    def _checked(self, position: PyTree) -> PyTree:
+    def _constrained(self, position: PyTree) -> PyTree:
+        return self._evaluate(self.to_values, position)
+
+    def _evaluate(self, function: TracedFunction, position: PyTree) -> Any:
         # A traced function sees only leaves, so other names would silently swap the values.
         given, wanted = (jax.tree.map(np.shape, tree) for tree in (position, self.centre))
         structure: Any = jax.tree.structure(position)
@@ -74,4 +96,24 @@ class Target(Struct):
                 f"A position must have the names and shapes of target.centre, {wanted}; got "
                 f"{given}. Its values are unconstrained, but keep their own names."
             )
-        return position
+        if self.float64_reason is None or jax.enable_x64.value:
+            return function(position)
+        if not is_bare():
+            raise NeedsFloat64(self.float64_reason)
+        with precision_of(self.float64_reason):
+            return kept_wide(function(widened(position)))
+
+
+def trace_precisely(
+    log_density: Callable[[PyTree], Array], centre: PyTree
+) -> TracedFunction | None:
+    """For `Target.precise`. It is None where float64 is on already, or is not to be had."""
+    if not can_turn_to_float64():
+        return None
+    # The user's code may work in float32 alone.
+    with widening(), contextlib.suppress(Exception):
+        precise = trace_function("target", widened(log_density), widened(shapes_of(centre)))
+        # Random numbers differ between the two, so they would be different targets.
+        if "random_bits" not in operations_of(precise.program.jaxpr):
+            return kept_wide(precise)
+    return None

@@ -1,9 +1,16 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 
+import jaxsample as js
+from jaxsample._core.fingerprint import equations_of
 from jaxsample._core.functions import trace_function
+from tests.helpers import KEY, assert_mean
 
 X = jnp.arange(3.0)
 evaluate = jax.jit(lambda function, x: function(x))
@@ -76,3 +83,34 @@ def test_the_users_own_jit_does_not_keep_an_old_value():
     function = jax.jit(lambda x: setting["a"] * x.sum())
     for setting["a"] in (2.0, 5.0):
         assert evaluate(traced(function), X) == 3 * setting["a"]
+
+
+def test_a_jitted_method_is_traced_with_its_instance():
+    class Scaled:
+        factor = 3.0
+
+        @functools.partial(jax.jit, static_argnums=0)
+        def __call__(self, x):
+            return self.factor * x
+
+    x = jnp.ones(())
+    assert trace_function("f", Scaled().__call__, x)(x) == 3
+
+
+def test_a_reference_is_read_as_it_is_now():
+    reference = jax.new_ref(jnp.array(2.0))
+    result = js.mcmc.sample(KEY, lambda x: -((x - reference[...]) ** 2), 0.0)
+    assert_mean(result.draws, 2)
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, "HIGHEST"), ("tensorfloat32", "HIGH")])
+def test_a_log_density_has_full_matrix_precision_unless_another_was_chosen(chosen, expected):
+    def model(features):
+        numpyro.factor("f", jnp.sum(features @ numpyro.sample("b", dist.Normal().expand([2]))))
+
+    with jax.default_matmul_precision(chosen):
+        target = js.from_numpyro(model, np.ones((3, 2)))
+    gradient = jax.make_jaxpr(jax.grad(target))(target.centre)
+    products = [each for each in equations_of(gradient.jaxpr) if "precision" in each.params]
+    assert len(products) == 2
+    assert {each.params["precision"][0].name for each in products} == {expected}

@@ -8,6 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from scipy import stats
 
 import jaxsample as js
 from tests.helpers import KEY, assert_mean
@@ -39,15 +40,16 @@ def test_an_infinite_region_is_reported():
 
 
 @pytest.mark.slow(optimised=False)
-def test_a_density_too_large_for_float32_is_reported():
-    assert_mean(js.mcmc.sample(KEY, modes(offset=-1e6), 0.0).draws ** 2, 1)
-    with pytest.warns(js.SamplingWarning, match="float64"):
-        assert not js.mcmc.sample(KEY, modes(offset=-1e8), 0.0).ok
+def test_a_density_too_large_for_float32_is_sampled_in_float64():
+    for offset in (-1e6, -1e8):
+        result = js.mcmc.sample(KEY, modes(offset=offset), 0.0)
+        assert_mean(result.draws**2, 1)
+        assert result.draws.dtype == (np.float32 if offset == -1e6 else np.float64)
 
 
-def test_a_position_too_large_for_float32_is_reported():
-    with pytest.warns(js.SamplingWarning, match="subtract a typical value"):
-        js.mcmc.sample(KEY, modes(weight=1.0, distance=3e7), 3e7)
+@pytest.mark.slow(optimised=False)
+def test_a_position_too_large_for_float32_is_sampled_in_float64():
+    assert_mean((js.mcmc.sample(KEY, modes(weight=1.0, distance=3e7), 3e7).draws - 3e7) ** 2, 1)
 
 
 def test_separate_modes_are_doubtful_and_the_run_stops_early():
@@ -124,6 +126,55 @@ def test_an_improper_target_is_reported(kernel):
             num_warmup=50,
             num_draws=50,
         )
+
+
+@pytest.mark.slow
+def test_chains_that_overflow_do_not_pass_for_a_constant():
+    for seed in range(10):
+        with pytest.warns(js.SamplingWarning):
+            js.mcmc.sample(jax.random.key(seed), lambda x: -((x[0] - x[1]) ** 2), jnp.zeros(2))
+
+
+@pytest.mark.slow
+def test_a_chain_that_is_stuck_as_the_draws_begin_is_started_again():
+    y = stats.genextreme.rvs(0.3, 10, 3, 60, random_state=np.random.default_rng(0))
+
+    def model(y):
+        flat = dist.ImproperUniform(dist.constraints.real, (), ())
+        location, shape = numpyro.sample("location", flat), numpyro.sample("shape", flat)
+        scale = numpyro.sample("scale", dist.ImproperUniform(dist.constraints.positive, (), ()))
+        t = 1 + shape * (y - location) / scale
+        numpyro.factor("y", -jnp.log(scale) - (1 + 1 / shape) * jnp.log(t) - t ** (-1 / shape))
+
+    target = js.from_numpyro(model, y)
+    for seed in range(40):
+        scale = js.mcmc.sample(jax.random.key(seed), target).draws["scale"]
+        assert scale.std() == pytest.approx(0.348, rel=0.05)
+
+
+class TestHeavyTails:
+    @pytest.mark.slow
+    @pytest.mark.parametrize("df", [0.5, 1.0])
+    def test_are_reached(self, df):
+        def log_density(df, x):
+            return dist.StudentT(df).log_prob(x)
+
+        for seed in range(4):
+            target = jax.tree_util.Partial(log_density, df)
+            draws = js.mcmc.sample(jax.random.key(seed), target, 0.0).draws
+            assert_mean(abs(draws) > stats.t(df).isf(0.01), 0.02)
+
+    @pytest.mark.slow(optimised=False)
+    def test_are_reported_where_the_variables_cannot_change(self):
+        with pytest.warns(js.SamplingWarning, match="of x lies further out than any chain"):
+            js.mcmc.sample(KEY, dist.StudentT(0.5), starts=np.zeros(64), num_draws=256)
+
+
+def test_a_pass_with_divergences_says_their_share_and_why():
+    result = js.mcmc.sample(KEY, modes(), 0.0)
+    assert "divergences are" not in repr(result)
+    count = result.num_chains * result.num_draws // 500
+    assert "0.2% of the transitions. That passes" in repr(result.replace(num_divergences=count))
 
 
 @pytest.mark.slow(optimised=False)

@@ -1,0 +1,39 @@
+"""What a sweep's data sets lose in float32, which its compiled fits cannot know."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jaxsample._core.float64 import widened, widening
+from jaxsample._core.functions import TracedFunction
+from jaxsample._core.platform import tuned_jit
+from jaxsample._core.problems import Problem
+from jaxsample._core.trees import cast_like, one_of, one_step
+from jaxsample.mcmc._job import Job
+from jaxsample.targets._rounding import changed_density, error_of
+from jaxsample.targets._target import trace_precisely
+
+
+def rounding_of_data(
+    job_of: Callable[[PyTree], Job], given: PyTree, example: PyTree, ends: tuple[PyTree, Array]
+) -> tuple[Problem, ...]:
+    """Each fit's log density at its `ends`, against that of its data set as it was `given`."""
+    if not any(isinstance(x, np.ndarray) and x.dtype == np.float64 for x in jax.tree.leaves(given)):
+        return ()
+    shapes = example, one_of(one_step(ends[0]))
+    precise = trace_precisely(lambda pair: job_of(pair[0]).target.log_density(pair[1]), shapes)
+    if precise is None:
+        return ()
+    with widening():
+        errors = _errors(precise, cast_like(given, widened(example)), ends)
+    return (changed_density(np.asarray(errors)),)
+
+
+@tuned_jit(runs_briefly=True)
+def _errors(precise: TracedFunction, datasets: PyTree, ends: tuple[PyTree, Array]) -> Array:
+    return jax.lax.map(
+        lambda row: error_of(lambda position: precise((row[0], position)), *row[1]),
+        (datasets, ends),
+    )

@@ -1,0 +1,193 @@
+"""Running a NumPyro model at a position or at given values, with sites inside `scan` too."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsample._core.extras import import_extra
+from jaxsample._core.functions import TRACING
+from jaxsample.targets import _log_space as log_space
+from jaxsample.targets._call import Call, Site
+from jaxsample.targets._sites import Sites, support_for
+from jaxsample.targets._supports import constrain, origin, unconstrain
+
+Values = dict[str, Array]
+# From a latent site and its unconstrained value for this step, to its value.
+Placer = Callable[[Site, Array], Array]
+
+
+class ModelRuns:
+    """The steps of a scan are in the order in which they run in a position, not in its values."""
+
+    def __init__(self, call: Call, sites: Sites) -> None:
+        self._call, self._sites, self._treatments = call, sites, dict(sites.treatments)
+
+    def log_density(self, position: Values, digits: float = log_space.ALL_DIGITS) -> Array:
+        import numpyro
+
+        def place(site: Site, free: Array) -> Array:
+            if self._treatments[site["name"]] == "real":
+                return free
+            if self._is_in_log_space(site):
+                term = log_space.free_log_density(site["fn"], free)
+                value = self._value(site, free, digits)
+                site["fn"] = site["fn"].mask(False)
+            else:
+                value, term = constrain(self._support(site), free)
+            batch_ndim = value.ndim - site["fn"].event_dim
+            numpyro.factor(_own_name(site), jnp.sum(term, range(batch_ndim, jnp.ndim(term))))
+            return value
+
+        model, log_joint = self._call, numpyro.infer.util.log_density
+        if self._sites.discrete:
+            from numpyro.contrib import funsor
+
+            model, log_joint = self._summing_out(), funsor.log_density
+        with TRACING:
+            return log_joint(self._placed(model, position, place), (), {}, {})[0]
+
+    def values(self, position: Values, digits: float = log_space.ALL_DIGITS) -> Values:
+        trace = self._trace_at(position, lambda site, free: self._value(site, free, digits))
+        names = (*self._sites.latent, *self._sites.deterministic)
+        return {name: trace[name]["value"] for name in names}
+
+    def log_jacobian(self, position: Values) -> Array:
+        return self._total(position, lambda site, free: constrain(self._support(site), free)[1])
+
+    def log_prior(self, position: Values) -> Array:
+        def term(site: Site, free: Array) -> Array:
+            if self._is_in_log_space(site):
+                return log_space.free_log_density(site["fn"], free)
+            value, log_det = constrain(self._support(site), free)
+            return _unmasked(site["fn"]).log_prob(value).sum() + jnp.sum(log_det)
+
+        return self._total(position, term)
+
+    def unconstrain(self, values: Values, others: Values) -> Values:
+        """The position for some of the values, and as in `others` for the rest."""
+        import numpyro
+
+        given = self._by_step({name: values[name] for name in others if name in values})
+
+        def place(site: Site, free: Array) -> Array:
+            if site["name"] not in given:
+                return self._value(site, free)
+            value = _this_step(site, given[site["name"]], _shape_of(site)).astype(free.dtype)
+            numpyro.deterministic(_own_name(site), unconstrain(self._support(site), value))
+            return value
+
+        trace = self._trace_at(others, place)
+        found = self._by_step({name: trace[_own_name(trace[name])]["value"] for name in given})
+        return others | {name: free.reshape(others[name].shape) for name, free in found.items()}
+
+    def given(self, values: Values) -> dict[str, Site]:
+        """The model's trace with these values of its latent sites."""
+        from numpyro import handlers
+
+        latent = self._by_step({name: values[name] for name in self._sites.latent})
+        return _trace(handlers.seed(handlers.substitute(self._call, latent), 0))
+
+    def draw(self, key: Array) -> Values:
+        """From the prior."""
+        from numpyro import handlers
+
+        trace = _trace(handlers.seed(self._call, key))
+        return {name: trace[name]["value"] for name in self._sites.latent}
+
+    def require_summable(self) -> None:
+        """NumPyro refuses batch axes outside plates; summing over them would be silently wrong."""
+        names = ", ".join(map(repr, self._sites.discrete))
+        import_extra("funsor", f"Summing out the discrete latent site {names}")
+        from numpyro.contrib.funsor import config_enumerate
+        from numpyro.infer.util import initialize_model
+
+        model = config_enumerate(self._call)
+        with TRACING:
+            jax.eval_shape(lambda key: initialize_model(key, model).param_info, jax.random.key(0))
+
+    def _summing_out(self) -> Any:
+        from numpyro.contrib.funsor import config_enumerate, enum
+
+        return enum(config_enumerate(self._call), -self._sites.plate_depth - 1)
+
+    def _support(self, site: Site) -> Any:
+        return support_for(site, self._treatments[site["name"]])
+
+    def _is_in_log_space(self, site: Site) -> bool:
+        return self._treatments[site["name"]] == "log space"
+
+    def _value(self, site: Site, free: Array, digits: float = log_space.ALL_DIGITS) -> Array:
+        if self._is_in_log_space(site):
+            return log_space.clipped(site["fn"], free, digits)
+        return constrain(self._support(site), free)[0]
+
+    def _by_step(self, values: Values) -> Values:
+        return {name: x[::-1] if name in self._sites.backward else x for name, x in values.items()}
+
+    def _total(self, position: Values, term: Callable[[Site, Array], Array]) -> Array:
+        """The sum of a term for each latent site. As sites of their own, they leave a scan."""
+        import numpyro
+
+        def place(site: Site, free: Array) -> Array:
+            numpyro.deterministic(_own_name(site), jnp.sum(term(site, free)))
+            return self._value(site, free)
+
+        trace = self._trace_at(position, place)
+        terms = (trace[_own_name(trace[name])]["value"].sum() for name in self._sites.latent)
+        return sum(terms, jnp.zeros(()))
+
+    def _trace_at(self, position: Values, place: Placer) -> dict[str, Site]:
+        return _trace(self._placed(self._call, position, place))
+
+    def _placed(self, model: Any, position: Values, place: Placer) -> Any:
+        from numpyro import handlers
+
+        def choose(site: Site) -> Array | None:
+            if site["type"] != "sample" or site["name"] not in position:
+                return None
+            shape = origin(self._support(site), _shape_of(site)).shape
+            return place(site, _this_step(site, position[site["name"]], shape))
+
+        return handlers.seed(handlers.substitute(model, substitute_fn=choose), 0)
+
+
+def log_prob(site: Site) -> Array:
+    return site["fn"].log_prob(site["value"])
+
+
+def _trace(model: Any) -> dict[str, Site]:
+    from numpyro import handlers
+
+    with TRACING:
+        return handlers.trace(model).get_trace()
+
+
+def _own_name(site: Site) -> str:
+    return f"_{site['name']}_log_det"
+
+
+def _shape_of(site: Site) -> tuple[int, ...]:
+    return site["fn"].shape(site["kwargs"]["sample_shape"])
+
+
+def _this_step(site: Site, rows: Array, shape: tuple[int, ...]) -> Array:
+    """Inside a scan, the row for the step that is running. `shape` is that of one step."""
+    step = site["infer"].get("_scan_current_index")
+    return rows if step is None or jnp.ndim(rows) <= len(shape) else jnp.asarray(rows)[step]
+
+
+def _unmasked(distribution: Any) -> Any:
+    """The distribution that is drawn from: a mask changes only the density."""
+    from numpyro.distributions import MaskedDistribution
+
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, MaskedDistribution)
+
+    return jax.tree.map(
+        lambda node: _unmasked(node.base_dist) if is_masked(node) else node,
+        distribution,
+        is_leaf=is_masked,
+    )

@@ -1,0 +1,214 @@
+"""Whether rounding has changed a target, measured where its chains or particles stand."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeGuard
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from jaxsample._core.float64 import can_turn_to_float64, widened, widening
+from jaxsample._core.functions import TracedFunction, evaluate
+from jaxsample._core.names import Label, leaves_of, named_leaves
+from jaxsample._core.platform import is_bare, tuned_jit
+from jaxsample._core.problems import Problem
+from jaxsample._core.rounding import imprecise, spacing
+from jaxsample._core.trees import any_of
+from jaxsample.targets._target import Target
+
+# In nats. An error that varies this much over the draws moves no mean by more sds than that.
+_MOST_ERROR = 0.05
+# Noise has no direction, so it does less harm than an error of its size may.
+_MOST_NOISE = 0.1
+_FEWEST_COMPARED, _MOST_COMPARED = 8, 32
+# Noise shows in the fourth differences along short lines (Moré and Wild, 2011).
+_NUM_LINES, _LINE = 8, np.arange(8) / 256
+_MOST_AT_BOUND, _FEWEST_VISITS, _MOST_HELD_BACK = 0.002, 8, 256
+# A value is where floats end if it is past this power of the smallest or the largest.
+_FAR_POWER = 0.9
+# Of a bounded variable's sd. Its skew makes it less forgiving than a position.
+_COARSEST_VALUE = 0.03
+
+
+class Sample(NamedTuple):
+    """What is measured.
+
+    Attributes:
+        positions, others: independent draws of positions, which end in their axis.
+        log_density: at `positions`, as the sampler found it.
+        draws: more draws of the user's values, chain x draw x ....
+    """
+
+    positions: PyTree
+    log_density: Float[Array, " chain"]
+    others: PyTree
+    draws: PyTree
+
+
+def rounding_problems(target: Target, sample: Sample) -> tuple[Problem, ...]:
+    return (*_density_problems(target, sample), *_bound_problems(target, sample))
+
+
+def precompile_rounding(target: Target, sample: Sample) -> None:
+    """For `compile_ahead`: call the programs that `rounding_problems` always needs."""
+    _measure(target, sample)
+    if bounded := _bounded(target, sample.draws):
+        _near_bounds(bounded)
+
+
+def is_finite_in_float64(target: Target) -> bool:
+    """At the centre."""
+    if not _can_compare(target.precise):
+        return False
+    with widening():
+        return bool(np.isfinite(evaluate(target.precise, widened(target.centre))))
+
+
+def _can_compare(precise: TracedFunction | None) -> TypeGuard[TracedFunction]:
+    """A target that has come out of `jit` has lost its float64 data."""
+    if precise is None or not can_turn_to_float64():
+        return False
+    inputs: list[Any] = precise.program.jaxpr.invars
+    return all(x.dtype == var.aval.dtype for x, var in zip(precise.captured, inputs, strict=False))
+
+
+def error_of(precise: Callable[[PyTree], Array], positions: PyTree, log_density: Array) -> Array:
+    """How much a float32 log density's error varies. It holds what the data have lost, too."""
+    positions, log_density = jax.tree.map(
+        lambda leaf: leaf[..., :_MOST_COMPARED], (positions, log_density)
+    )
+    rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), widened(positions))
+    exact = jax.lax.map(precise, rows)
+    errors = jnp.where(jnp.isfinite(exact) | jnp.isfinite(log_density), exact - log_density, 0)
+    # By quantiles, as a chain that is far out may have a large error and no mass.
+    sizes = jnp.nan_to_num(abs(errors - _order_statistic(errors, 0.5)), nan=np.inf)
+    return _order_statistic(sizes, 0.75).astype(np.float32)
+
+
+def changed_density(size: Any, limit: float = _MOST_ERROR) -> Problem:
+    return imprecise(
+        size > limit,
+        "Rounding to float32 changes the log density by about {size:.2g} from draw to draw.",
+        "Centre large data, keep large terms from cancelling",
+        size=size,
+    )
+
+
+def _density_problems(target: Target, sample: Sample) -> tuple[Problem, ...]:
+    if (measured := _measure(target, sample)) is None:
+        return ()
+    return (changed_density(*_on_host(measured)),)
+
+
+def _measure(target: Target, sample: Sample) -> tuple[Array, float] | None:
+    if target.log_density.output.dtype != np.float32:
+        return None
+    if _can_compare(target.precise) and sample.log_density.size >= _FEWEST_COMPARED:
+        with widening():
+            return _error(target.precise, sample.positions, sample.log_density), _MOST_ERROR
+    return _noise(target.log_density, sample.positions, sample.others), _MOST_NOISE
+
+
+def _bound_problems(target: Target, sample: Sample) -> tuple[Problem, ...]:
+    if not (bounded := _bounded(target, sample.draws)):
+        return ()
+    at_bound, coarseness = _on_host(_near_bounds(bounded))
+    leaves, in_logs = leaves_of(bounded), target.names_of("log space")
+    is_in_logs = np.concatenate([np.full(math.prod(s), name in in_logs) for name, s in leaves])
+    is_felt: Any = False
+    if is_in_logs.any() and (not is_bare() or at_bound[is_in_logs].max() > _MOST_AT_BOUND):
+        functions = target.log_density, target.to_values, target.held_back
+        is_felt = _on_host(_feels_bounds(*functions, sample.positions, sampled=in_logs))
+    at_bound *= is_felt | ~is_in_logs
+    return (
+        imprecise(
+            at_bound.max() > _MOST_AT_BOUND,
+            "{name} has mass nearer to a bound than floating point can hold.",
+            "Write the density for its logarithm or its logit, use a less vague prior",
+            name=Label(at_bound.argmax(), leaves),
+        ),
+        imprecise(
+            coarseness.max() > _COARSEST_VALUE,
+            "{name} takes only a few floating-point values.",
+            "Write the model for its distance from a bound or from a typical value",
+            name=Label(coarseness.argmax(), leaves),
+        ),
+    )
+
+
+def _on_host(figures: PyTree) -> Any:
+    """Outside `jit`, each further operation of JAX's would be compiled on its own."""
+    return jax.tree.map(np.array, figures) if is_bare() else figures
+
+
+def _bounded(target: Target, draws: PyTree) -> dict[str, Array]:
+    names, leaves = target.names_of("bounded", "simplex", "log space"), named_leaves(draws)
+    return {name: leaves[name] for name in sorted(names) if name in leaves and leaves[name].size}
+
+
+_error = tuned_jit(runs_briefly=True)(error_of)
+
+
+@tuned_jit(runs_briefly=True)
+def _noise(log_density: TracedFunction, positions: PyTree, others: PyTree) -> Array:
+    """The sd of the log density about a smooth curve, on the median line."""
+
+    def along_line(ends: tuple[PyTree, PyTree]) -> Array:
+        def at(share: Array) -> Array:
+            def between(a: Array, b: Array) -> Array:
+                return (a + share * (b - a)).astype(a.dtype) if a.dtype.kind == "f" else a
+
+            return log_density(jax.tree.map(between, *ends))
+
+        differences = jnp.diff(jax.vmap(at)(jnp.asarray(_LINE, np.float32)), 4)
+        return jnp.sqrt(jnp.mean(differences**2) / math.comb(8, 4))
+
+    ends = jax.tree.map(lambda x: jnp.moveaxis(x[..., :_NUM_LINES], -1, 0), (positions, others))
+    return _order_statistic(jnp.nan_to_num(jax.lax.map(along_line, ends), posinf=0), 0.5)
+
+
+@tuned_jit(runs_briefly=True)
+def _near_bounds(draws: dict[str, Array]) -> tuple[Array, Array]:
+    """Each quantity's share of draws where floats end, and their step over its spread."""
+    rows = jnp.concatenate([x.reshape(*x.shape[:2], -1) for x in draws.values()], -1)
+    limits, axes = np.finfo(rows.dtype), (0, 1)
+    is_extreme = (rows == rows.min(axes)) | (rows == rows.max(axes))
+    # Chains come back again and again to a last value, but not to a record that they set.
+    visits = jnp.sum(is_extreme[:, 1:] & ~is_extreme[:, :-1], axes) + is_extreme[:, 0].sum(0)
+    pile = is_extreme.mean(axes)
+    pile = jnp.where((visits >= _FEWEST_VISITS) | (pile == 1), pile, 0)
+    is_far = (abs(rows) < limits.tiny**_FAR_POWER) | (abs(rows) > limits.max**_FAR_POWER)
+    offsets = rows - rows[0, 0]
+    spread = abs(offsets - offsets.mean(axes)).mean(axes)
+    coarseness = jnp.where(spread > 0, spacing(abs(rows).mean(axes)) / spread, 0)
+    return jnp.maximum(pile, is_far.mean(axes)), jnp.nan_to_num(coarseness)
+
+
+@tuned_jit(runs_briefly=True, static_argnames="sampled")
+def _feels_bounds(
+    log_density: TracedFunction,
+    to_values: TracedFunction,
+    held_back: Any,
+    positions: PyTree,
+    sampled: tuple[str, ...],
+) -> Array:
+    """Whether the density or a derived value depends on the last digits before a bound."""
+    rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf[..., :_MOST_HELD_BACK], -1, 0), positions)
+    (density, values), (other_density, other_values) = jax.lax.map(
+        lambda x: ((log_density(x), to_values(x)), held_back(x)), rows
+    )
+    # The two are compiled apart, so a large density may round differently.
+    allowed = _MOST_NOISE + 8 * spacing(abs(density))
+    pairs = zip(named_leaves(values).items(), jax.tree.leaves(other_values), strict=True)
+    changes = [
+        abs(a - b) > 0.01 * abs(b).max(0)
+        for (name, a), b in pairs
+        if name not in sampled and a.dtype.kind == "f"
+    ]
+    return any_of([abs(density - other_density) > allowed, *changes])
+
+
+def _order_statistic(values: Array, share: float) -> Array:
+    return jnp.sort(values)[int(share * len(values))]
