@@ -17,7 +17,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
-from regression_table import TableError, read_table
+from regression_table import TableError, folded, read_table
 
 import jaxsample as js
 
@@ -64,9 +64,14 @@ def lift_draws(result: js.mcmc.Result, predictors: np.ndarray, column: int) -> n
 def choose_treatment(table: pd.DataFrame, name: str | None) -> str | None:
     """The named column, or else the first with two values."""
     two_valued = [column for column in table if table[column].nunique() == 2]
-    if name is not None and name not in two_valued:
+    if name is None:
+        return next(iter(two_valued), None)
+    named = [column for column in two_valued if folded(column) == folded(name)]
+    # Text with two values has become one indicator, such as "advert=new".
+    named = named or [each for each in two_valued if folded(each).startswith(f"{folded(name)}=")]
+    if len(named) != 1:
         raise TableError(f"--treatment must be one of the columns with two values, {two_valued}.")
-    return name or next(iter(two_valued), None)
+    return named[0]
 
 
 def main() -> None:
@@ -77,6 +82,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.csv and not options.outcome:
         parser.error("name the outcome column after the file")
+    # A terminal may lack the letters of a column's name.
+    sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if options.csv:
             (table, outcome), true_lift = read_table(options.csv, options.outcome), None

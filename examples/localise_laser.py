@@ -19,6 +19,8 @@ import jaxsample as js
 ANGLES = np.radians(np.arange(180) - 89.5)
 # Readings from 81.83 m up mean that the beam did not return.
 MAX_RANGE = 81.8
+# The seconds by which a scan may be out of order.
+_LONGEST_DELAY = 2.0
 MOTION = js.robotics.OdometryMotion([0.02, 0.005, 0.02, 0.002])
 
 
@@ -36,6 +38,8 @@ def read_map(path: Path) -> tuple[np.ndarray, float]:
     free = np.array([as_numbers(*line, width) for line in itertools.islice(lines, length + 1)])
     if len(free) != length:
         raise LogError(f"{place}: {length} rows should follow, and {len(free)} or more do.")
+    if not (free <= 1).all():
+        raise LogError(f"{path} holds {free.max():g}, but a cell must be a probability, or -1.")
     return np.where(free < 0, np.nan, 1 - free).T, resolution / 100
 
 
@@ -46,7 +50,13 @@ def read_scans(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         if kind not in ("L", "O"):
             raise LogError(f"{place}: a line must start with L or O, not {kind[:20]!r}.")
         numbers = as_numbers(place, values, 4 if kind == "O" else 7 + len(ANGLES))
-        rows += [numbers] * (kind == "L")
+        if kind == "O":
+            continue
+        if rows and (step := numbers[-1] - rows[-1][-1]) < -_LONGEST_DELAY:
+            raise LogError(
+                f"{place}: this scan is {-step:.1f} s before the last. Were logs joined?"
+            )
+        rows.append(numbers)
     if not rows:
         raise LogError(f"{path} holds no laser scan.")
     robot, laser, ranges, _ = np.split(np.array(rows), [3, 6, -1], axis=1)
@@ -92,7 +102,7 @@ def main() -> None:
             scans,
             num_particles=options.particles,
         )
-    except ValueError as error:
+    except (ValueError, js.SamplingError) as error:
         raise SystemExit(str(error)) from None
     print(track)
     print(track.state.clusters())

@@ -17,6 +17,9 @@ _LONGEST_HOLD = 2.0
 # The camera reports depth along its axis, and overstates it by about this factor.
 _DEPTH_SCALE = 1.03
 _FEWEST_PAIRS = 200
+# Subjects up to this number are robots, and the others landmarks.
+_NUM_ROBOTS = 5
+_ROUNDED = "the times are whole seconds. A spreadsheet rounds them so; use the original file."
 
 
 class Log(NamedTuple):
@@ -56,7 +59,7 @@ def read_log(folder: Path, robot: int) -> Log:
 
     landmarks, index_of = _read_landmarks(folder)
     path = folder / f"Robot{robot}_Measurement.dat"
-    times, barcodes, depths, bearings = read_rows(path, 4).T
+    times, barcodes, depths, bearings = _read_sightings(path).T
     # Other robots have barcodes too, and some barcodes are misread.
     indices = np.array([index_of.get(barcode, np.nan) for barcode in barcodes])
     nearest = np.round((times - start) * RATE)
@@ -92,8 +95,27 @@ def _range_scale(sightings: np.ndarray, landmarks: np.ndarray) -> float:
     return np.median(seen[is_pair] / true[is_pair]) if is_pair.sum() >= _FEWEST_PAIRS else 1.0
 
 
+def _read_sightings(path: Path) -> np.ndarray:
+    rows = read_rows(path, 4)
+    times, _, depths, bearings = rows.T
+    if np.mean((depths <= 0) | (abs(bearings) > np.pi / 2)) > 0.5:
+        raise LogError(
+            f"{path}: most sightings are behind the camera. Its columns must be time, barcode, "
+            "range in metres and bearing in radians."
+        )
+    if _are_rounded(times):
+        print(f"{path}: {_ROUNDED}", file=sys.stderr)
+    return rows
+
+
+def _are_rounded(times: np.ndarray) -> bool:
+    return bool((times % 1 == 0).all()) and len(np.unique(times)) < len(times) / 2
+
+
 def _read_odometry(path: Path) -> np.ndarray:
     rows = read_rows(path, 3)
+    if _are_rounded(rows[:, 0]):
+        raise LogError(f"{path}: {_ROUNDED}")
 
     def at(index: int) -> str:
         place, fields = list(read_fields(path))[index]
@@ -122,6 +144,18 @@ def _read_landmarks(folder: Path) -> tuple[np.ndarray, dict[float, int]]:
     index_of = {
         barcode: index[subject] for subject, barcode in barcodes.values() if subject in index
     }
+    subjects = {subject for subject, _ in barcodes.values()}
+    if len(subjects & index.keys()) < len(index) / 2:
+        raise LogError(
+            f"Most subjects of Landmark_Groundtruth.dat are not in {folder / 'Barcodes.dat'}. The "
+            "first column of both must be the subject's number."
+        )
+    if unmatched := [f"{each:g}" for each in sorted(subjects ^ index.keys()) if each > _NUM_ROBOTS]:
+        print(
+            f"Subjects {', '.join(unmatched)} are in only one of Barcodes.dat and "
+            "Landmark_Groundtruth.dat, so they are not used.",
+            file=sys.stderr,
+        )
     return np.array([row[1:3] for row in landmarks.values()]), index_of
 
 

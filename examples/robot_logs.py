@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,13 +16,13 @@ class LogError(ValueError):
 def read_fields(path: Path) -> Iterator[tuple[str, list[str]]]:
     """Each line's place and fields, without blank lines and `#` comments."""
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(
             path, "rt", encoding="utf-8-sig"
         ) as file:
             for number, line in enumerate(file, 1):
                 if fields := line.partition("#")[0].split():
                     yield f"{path}, line {number}", fields
-    except (OSError, UnicodeError, EOFError) as error:
+    except (OSError, UnicodeError, EOFError, zlib.error) as error:
         raise LogError(f"{path} cannot be read as UTF-8 text: {error}") from error
 
 

@@ -15,6 +15,11 @@ def read(tmp_path, text):
     return read_table(path, "clicked")
 
 
+def with_column(values, separator=","):
+    rows = [("x", "clicked"), *zip(values, "010", strict=True)]
+    return "\n".join(map(separator.join, rows))
+
+
 @pytest.mark.slow
 def test_the_demo_covers_the_true_lift():
     output = run("click_through.py")
@@ -51,8 +56,15 @@ def test_only_the_tuned_step_is_ok(tmp_path):
         CLEAN.replace(",", ", ") + "\n,,,\n",
         CLEAN.replace(",0\n", ",No\n").replace(",1\n", ",YES\n"),
         "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
+        CLEAN.replace("\n", ",\n").replace("clicked,", "clicked"),
+        CLEAN.replace("\n", ",\n"),
+        "\n" + CLEAN.replace("clicked", "CLICKED "),
+        CLEAN.replace(",", ", ").replace("phone", '"phone"'),
     ],
-    ids=["clean", "Windows", "semicolons", "tabs", "spaces", "words", "index"],
+    ids=[
+        *("clean", "Windows", "semicolons", "tabs", "spaces", "words", "index"),
+        *("one more field", "one more column", "header", "quotes"),
+    ],
 )
 def test_files_as_people_save_them(tmp_path, text):
     table, outcome = read(tmp_path, text)
@@ -71,11 +83,48 @@ def test_files_as_people_save_them(tmp_path, text):
         (CLEAN.encode("utf-16"), "UTF-8"),
         (CLEAN.splitlines()[0], "no rows"),
         ("", "cannot be read"),
+        (CLEAN.replace("31.5,phone", '31.5,"phone').replace("27,phone", '27,phone"'), "in line 2"),
+        (CLEAN.replace("desk", '"desk'), "stray quote in line 3"),
+        (CLEAN.replace("\n", ",7\n").replace("clicked,7", "clicked"), "4 fields, and line 2 has 5"),
+        (CLEAN.replace("44,desk,1", "44,1"), "4 fields, and line 3 has 3"),
+        (CLEAN.replace("\n", ",\n").replace("44", "1,044"), "Column 5 has no name.* line 3"),
+        (CLEAN.replace("new_ad", "clicked"), "Two columns are named 'clicked'"),
+        (CLEAN.replace("new_ad", "age "), "Two columns are named 'age'"),
+        (with_column(["1.200", "950", "950"], ";"), "'1.200' .* ambiguous"),
+        (with_column(["1.200", "2.500", "1.200"], "\t"), "'1.200' .* ambiguous"),
+        (with_column(["1,5", "2,5", "1,5"], ";"), "'1,5' .* a number is needed"),
+        (with_column(["$5", "$7", "$5"]), r"'\$5' .* a number is needed"),
+        (with_column(["5 kg", "7 kg", "5 kg"]), "'5 kg' .* no unit"),
+        (with_column(["5", "no", "7"]), "'no' .* a number is needed"),
+        (with_column(["yes", "NA", "no"]), "'NA' .* gaps"),
+        (with_column(["Paris", "#REF!", "Rome"]), "'#REF!' .* a gap"),
+        (with_column(["1", "1.0", "1"]), "No column beside 'clicked' varies"),
     ],
 )
 def test_unusable_files_name_the_cause(tmp_path, text, message):
     with pytest.raises(TableError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (["Paris", "Nice", "PARIS"], {"x=Paris": [1, 0, 1]}),
+        (["Ze\u0301", "Al", "Z\u00e9."], {"x=Z\u00e9": [1, 0, 1]}),
+        (["NO", "DE", "SE"], {"x=NO": [1, 0, 0], "x=SE": [0, 0, 1]}),
+        (["18-24", "25-64", "65+"], {"x=25-64": [0, 1, 0], "x=65+": [0, 0, 1]}),
+        (["A+", "A-", "A+"], {"x=A-": [0, 1, 0]}),
+        (["1.200", "0.95", "3"], {"x": [1.2, 0.95, 3]}),
+        (["TRUE", "false", "1"], {"x": [1, 0, 1]}),
+    ],
+)
+def test_what_a_column_becomes(tmp_path, values, expected):
+    assert read(tmp_path, with_column(values, ";"))[0].to_dict("list") == expected
+
+
+def test_a_treatment_in_words_goes_by_its_columns_name(tmp_path, example):
+    table, _ = read(tmp_path, CLEAN)
+    assert example("click_through").choose_treatment(table, "Device") == "device=phone"
 
 
 @pytest.mark.slow(optimised=False)

@@ -22,6 +22,7 @@ FILES = {
     "Robot2_Odometry.dat": "# time v w\n1248444187.886 0.1 0\n1248444188.886 0.1 0\n",
     "Robot2_Measurement.dat": "1248444188.29 81 2.06 0\n1248444188.29 5 1 0\n1248444188.3 34 1 0\n",
 }
+SCAN = b"L " + b"1 " * 186
 
 
 @pytest.fixture
@@ -79,6 +80,42 @@ def test_a_malformed_line_is_named(landmarks, folder, name, line, message):
     with pytest.raises(SystemExit, match=message):
         landmarks(folder, "--out", folder / "track.csv")
     assert not (folder / "track.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("Barcodes.dat", "5 1\n63 6\n81 7\n", "first column of both must be the subject"),
+        ("Robot2_Odometry.dat", "1248444188 0.1 0\n" * 3, "Odometry.dat: .* whole seconds"),
+        ("Robot2_Measurement.dat", "1248444188.29 81 2.06 -12.5\n", "bearing in radians"),
+    ],
+    ids=["swapped columns", "rounded times", "degrees"],
+)
+def test_a_file_that_was_saved_otherwise_is_refused(example, folder, name, text, message):
+    (folder / name).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        example("mrclam").read_log(folder, 2)
+
+
+def test_a_landmark_with_no_position_is_named(example, folder, capsys):
+    (folder / "Landmark_Groundtruth.dat").write_text("7 -1 4 0 0\n")
+    example("mrclam").read_log(folder, 2)
+    assert "Subjects 6 are in only one" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("reader", "content", "message"),
+    [
+        ("read_scans", gzip.compress(b"O 1 2 3 0.5\n")[:10] + b"\xff" * 20, "cannot be read"),
+        ("read_scans", gzip.compress(SCAN + b"50\n" + SCAN + b"0\n"), "line 2: .* 50.0 s before"),
+        ("read_map", gzip.compress(b"resolution 10\nglobal_map[0]: 1 2\n0 255\n"), "holds 255"),
+    ],
+    ids=["damaged", "joined", "grey levels"],
+)
+def test_an_unusable_laser_file_names_the_cause(example, tmp_path, reader, content, message):
+    (tmp_path / "log.GZ").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        getattr(example("localise_laser"), reader)(tmp_path / "log.GZ")
 
 
 def test_a_cut_laser_line_is_named(example, tmp_path):
