@@ -1,10 +1,16 @@
 """How much memory is free, and the refusal of a job that needs more."""
 
+import ctypes
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import jax
 
+from jaxsample._core.cgroups import free_under_limits
+
 _ALWAYS_FITS = 2**26
+_MAPS, _MOST_MAPS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 
 
 def free_memory() -> int:
@@ -16,9 +22,24 @@ def free_memory() -> int:
 
 
 def free_host_memory() -> int:
+    """Bytes that this process can still take, within its container's or job's limit."""
     import psutil
 
-    return int(psutil.virtual_memory().available)
+    return min([int(psutil.virtual_memory().available), *free_under_limits()])
+
+
+def is_short_of_maps() -> bool:
+    """Whether this process has used half of the memory maps that Linux allows it."""
+    try:
+        return _MAPS.read_bytes().count(b"\n") > int(_MOST_MAPS.read_bytes()) // 2
+    except OSError:
+        return False
+
+
+def release_freed_memory() -> None:
+    """Give it back to the system: glibc would keep what each of the compiler's threads freed."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def require_room(
