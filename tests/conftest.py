@@ -1,7 +1,6 @@
 import gc
 import os
 import signal
-from pathlib import Path
 
 import jax
 import pytest
@@ -65,13 +64,12 @@ def pytest_runtest_setup(item):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_off)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def room_to_compile():
-    """Each compiled kernel maps memory, and XLA crashes at Linux's limit of 65,530 maps."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
-        jax.clear_caches()
-        gc.collect()
+@pytest.fixture(autouse=True, scope="session")
+def shared_programs():
+    """Tests far apart share programs, so the caches start as large as they may grow."""
+    from jaxsample._core import platform, program_cache
+
+    platform._COMPILED.capacity = platform._TRACED.capacity = program_cache._LARGEST_CAPACITY
 
 
 @pytest.fixture(scope="session")

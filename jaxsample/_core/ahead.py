@@ -13,6 +13,12 @@ from jaxtyping import PyTree
 _POOL: contextvars.ContextVar[ThreadPoolExecutor | None] = contextvars.ContextVar(
     "pool", default=None
 )
+# JAX's cache goes by these too, and a `with` block sets them for its own thread only.
+_SETTINGS: tuple[Any, ...] = (
+    jax.enable_x64,
+    jax.default_matmul_precision,
+    jax.numpy_rank_promotion,
+)
 
 
 def compile_ahead(rehearse: Callable[[], Any], job: PyTree, *sizes: int) -> None:
@@ -44,13 +50,14 @@ def run_or_rehearse(program: Any, *args: Any, **kwargs: Any) -> Any:
     lowered = traced.lower()
     # Once the main thread has ended, a pool takes no work. The real call then compiles.
     with contextlib.suppress(RuntimeError):
-        pool.submit(_compile, lowered, jax.enable_x64.value)
+        pool.submit(_compile, lowered, [setting.value for setting in _SETTINGS])
     return traced.out_info
 
 
-def _compile(lowered: jax.stages.Lowered, has_x64: bool) -> None:
-    """JAX's cache goes by this setting too, and `with jax.enable_x64()` holds for one thread."""
-    with jax.enable_x64(has_x64):
+def _compile(lowered: jax.stages.Lowered, values: list[Any]) -> None:
+    with contextlib.ExitStack() as stack:
+        for setting, value in zip(_SETTINGS, values, strict=True):
+            stack.enter_context(setting(value))
         lowered.compile()
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsample._core.jitted import broadcasting
 from jaxsample._core.platform import on_cpu
 
 R = TypeVar("R")
@@ -82,6 +83,7 @@ def rarely(is_needed: Array, function: Callable[..., R], *arguments: Any) -> R:
         return function(*arguments)
 
     @call.def_vmap
+    @broadcasting
     def row_by_row(size: int, is_mapped: Any, *batches: Any) -> tuple[R, Any]:
         def one_row(index: Array) -> R:
             def own(tree: Any, mapped: Any) -> Any:
