@@ -186,21 +186,20 @@ def _dense_bias(bias: Mapping[int, Any], width: int, dtype: np.dtype) -> Any:
 
 
 def _as_mask(allowed: Any, shape: Shape) -> Any:
-    allowed = as_array("allowed", allowed)
-    if allowed.dtype != bool:
+    if (dtype := as_array("allowed", allowed).dtype).kind != "b":
         raise TypeError(
-            f"allowed must be a boolean mask over the tokens; got {allowed.dtype}. From a list "
+            f"allowed must be a boolean mask over the tokens; got {dtype}. From a list "
             "of ids, make it with jnp.zeros(V, bool).at[ids].set(True)."
         )
     return _as_per_token("allowed", allowed, shape)
 
 
 def _as_per_token(name: str, values: Any, shape: Shape) -> Any:
-    values = as_array(name, values)
+    may_repeat, values = not isinstance(values, Sequence), as_array(name, values)
     if values.shape[-1:] != shape[-1:]:
         raise ValueError(
             f"{name} must have one entry for each of the {shape[-1]} tokens on its last axis; "
             f"got shape {values.shape}."
         )
-    require_rows(name, values.shape[:-1], shape[:-1])
+    require_rows(name, values.shape[:-1], shape[:-1], may_repeat)
     return values

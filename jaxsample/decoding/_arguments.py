@@ -75,7 +75,7 @@ def as_row_setting(name: str, value: Any, rule: Rule, batch: Shape, dtype: np.dt
         given: Any = value
     else:
         given = _as_numbers(name, value, rule.is_integer)
-        require_rows(name, given.shape, batch)
+        require_rows(name, given.shape, batch, may_repeat=not isinstance(value, Sequence))
         if isinstance(given, jax.Array):
             return given
         given = given.astype(float)
@@ -132,10 +132,19 @@ def _padded(name: str, rows: Sequence[Any]) -> Any:
     )
 
 
-def require_rows(name: str, shape: Shape, batch: Shape) -> None:
-    """Fewer axes than the batch has are refused: they would line up with the wrong ones."""
+def require_rows(name: str, shape: Shape, batch: Shape, may_repeat: bool = False) -> None:
+    """Fewer axes than the batch has are refused: they would line up with the wrong ones.
+
+    So is a single row, unless it `may_repeat`, as that of an array of numbers does. In a list, or
+    of token ids, it more likely means that rows are missing or that a sequence was meant.
+    """
     if shape in ((), batch):
         return
+    if not may_repeat and math.prod(shape) == 1 and math.prod(batch) > 1:
+        raise ValueError(
+            f"{name} is a list for each row, but has 1 row, and there are {math.prod(batch):,}. "
+            "Give one for each, or to use the same in all rows, leave out the outer list."
+        )
     if len(shape) != len(batch) or any(n not in (1, m) for n, m in zip(shape, batch, strict=True)):
         raise ValueError(
             f"{name} must be given once for all rows, or for each of the {batch} rows; it is "

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxsample._core.jitted import broadcasting
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import tree_where
 from jaxsample.decoding._blocks import Blocks
@@ -61,6 +62,7 @@ def log_totals(rows: Distributions) -> Float[Array, "rows 1"]:
 
 
 @log_totals.defjvp
+@broadcasting
 def _log_totals_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # Differentiating the tiles would pass over the whole batch once for each of them.
     return jax.jvp(_log_totals, primals, tangents)

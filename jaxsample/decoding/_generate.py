@@ -59,7 +59,8 @@ def generate(
         prompts: (..., length) padded with -1 on either side, or lists of unequal length.
         prompt_mask: false or 0 at the padding, for prompts that are padded with a real id.
         logits: (..., V). Give the next token's logits if the cache has read the prompts already.
-        end_tokens: one id, several, or (..., n) for each row, padded with -1.
+        end_tokens: one id, several, or (..., n) for each row, padded with -1. Each is a single
+            token that ends a row, not a part of a sequence.
         progress: True or False; by default a bar appears after two seconds.
         adjustments: as for `sample`. Penalties count the prompts and the new tokens; pass
             `prompt_tokens` or `output_tokens` only for earlier ones that should count too.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxsample._core.jitted import broadcasting
 from jaxsample._core.problems import fault_if, first_fault
 from jaxsample._core.sharding import varying
 from jaxsample._core.struct import Struct
@@ -65,6 +66,7 @@ def select(
     return select_rows(*varying((keys, logits, filters, fault)))
 
 
+@broadcasting
 def _as_more_rows(
     select_rows: Callable, route: Callable, size: int, is_mapped: Any, *arguments: PyTree
 ) -> tuple[Selection, PyTree]:

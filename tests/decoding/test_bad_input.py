@@ -17,6 +17,10 @@ LOGITS = np.zeros((2, 5), "f")
         ({"temperature": "hot"}, TypeError, "temperature must be a number"),
         ({"temperature": np.ones(3)}, ValueError, r"each of the \(2,\) rows"),
         ({"temperature": np.ones((2, 1))}, ValueError, r"given for \(2, 1\)"),
+        ({"temperature": [0.5]}, ValueError, "has 1 row, and there are 2"),
+        ({"bias": [{1: 1.0}]}, ValueError, "bias is a list for each row"),
+        ({"allowed": [[True] * 5]}, ValueError, "allowed is a list for each row"),
+        ({"output_tokens": np.array([[1, 2]])}, ValueError, "has 1 row"),
         ({"top_k": -1}, ValueError, "0 keeps every token"),
         ({"top_k": 0.9}, TypeError, "top_k must be an integer"),
         ({"top_k": None}, TypeError, "top_k must be an integer"),
@@ -46,6 +50,12 @@ LOGITS = np.zeros((2, 5), "f")
 def test_sample_names_the_cause(options, error, message):
     with pytest.raises(error, match=message):
         js.decoding.sample(**{"key": KEY, "logits": LOGITS} | options)
+
+
+def test_an_array_of_numbers_broadcasts_over_rows():
+    bias = np.eye(5)[3:4]
+    drawn = js.decoding.sample(KEY, LOGITS, temperature=np.zeros(1), bias=bias)
+    assert drawn.tokens.tolist() == [3, 3]
 
 
 def test_verify_names_the_shape_that_it_needs():

@@ -190,6 +190,7 @@ def test_one_prompt_needs_no_batch():
         ({"prompts": [[1]] * 3}, ValueError, r"cache\['count'\] has shape \(4,\)"),
         ({"prompt_mask": np.ones(4)}, ValueError, "prompt_mask must have"),
         ({"prompt_mask": np.zeros((4, 5))}, TypeError, "prompt_mask must be boolean"),
+        ({"end_tokens": [[6, 2]]}, ValueError, "end_tokens is a list for each row, but has 1"),
         ({"end_tokens": 12}, ValueError, "end_tokens holds the id 12"),
         ({"logits": np.zeros((4, 5))}, ValueError, r"logits must have shape \(4, 12\)"),
         ({"model": lambda cache, token: TABLE[token]}, TypeError, r"return \(logits, cache\)"),
