@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.arguments import Shape, as_key, working_dtype
 from jaxsample._core.functions import TracedFunction, as_pytree_function
+from jaxsample._core.jitted import broadcasting
 from jaxsample._core.platform import tuned_jit
 from jaxsample.gradients._estimators import (
     Estimator,
@@ -55,7 +56,7 @@ def elbo(
     key, fit = as_key(key), _fit(log_likelihood, posterior)
     prior = Latent.of("prior", prior)
     prior.require_fits(fit.latent)
-    estimator, count = choose(estimator, fit.latent, num_samples)
+    estimator, count = choose(estimator, fit, num_samples)
     divergence = _closed_form_kl(fit.latent, prior)
     if divergence is not None:
         expected = estimator.average(key, fit, count)
@@ -90,7 +91,7 @@ def importance_weighted_bound(
     prior.require_fits(fit.latent)
     if estimator is None and num_samples == 1 and fit.latent.is_smooth is False:
         estimator = ScoreFunction(baseline=False)
-    chosen, count = choose(estimator, fit.latent, num_samples)
+    chosen, count = choose(estimator, fit, num_samples)
     if not isinstance(chosen, Pathwise | ScoreFunction):
         raise ValueError("This bound's estimator must be Pathwise() or ScoreFunction().")
     if isinstance(chosen, ScoreFunction):
@@ -115,6 +116,7 @@ def _log_weight(fit: Integrand, prior: Latent, draw: PyTree) -> Array:
     return value + prior.log_prob(draw, examples) - fit.latent.log_prob(draw, examples)
 
 
+@broadcasting
 def _closed_form_kl(posterior: Latent, prior: Latent) -> Array | None:
     """For each element of the posterior's batch."""
     own, other = posterior.class_logits(), prior.class_logits()

@@ -10,9 +10,12 @@ from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample._core.arguments import Shape, as_arrays, as_count, as_flag, as_setting
-from jaxsample._core.functions import TracedFunction
+from jaxsample._core.distributions import example_key
+from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.platform import tuned_jit
+from jaxsample._core.problems import warn
 from jaxsample._core.struct import Struct, static
+from jaxsample.gradients._jumps import Dependence, dependences
 from jaxsample.gradients._latent import Latent
 from jaxsample.gradients._relaxed import gumbel_rao, gumbel_softmax, reinmax
 from jaxsample.gradients._repeat import for_keys, sum_for_keys
@@ -35,6 +38,16 @@ class Integrand(Struct):
 
     def examples(self, values: PyTree) -> Shape:
         return values.shape if self.per_example else ()
+
+    def jumps(self) -> bool:
+        """Whether it is sure to, so that the slope at a draw misses a part of the gradient."""
+        draw = jax.eval_shape(lambda key: self.latent.sample(key), example_key())
+        found = dependences(trace_function(self.name, self, draw))
+        # Beside a slope, a step may only be a penalty for leaving the support.
+        sure = {Dependence.PIECEWISE_CONSTANT} | (
+            {Dependence.JUMPS} if self.latent.is_unbounded else set()
+        )
+        return bool(found) and found <= sure
 
 
 class Estimator(Struct):
@@ -155,15 +168,23 @@ class GumbelRao(Relaxation):
         return gumbel_rao(key, logits, self.temperature, self.num_inner)
 
 
-def choose(estimator: Any, latent: Latent, num_samples: int | None) -> tuple[Estimator, int]:
+def choose(estimator: Any, integrand: Integrand, num_samples: int | None) -> tuple[Estimator, int]:
     """The estimator and number of samples, with unbiased defaults."""
+    latent = integrand.latent
     if estimator is None:
         if latent.is_smooth is None:
             raise ValueError(
                 f"{latent.name} is not of a known kind, so name the estimator: Pathwise() if its "
                 "draws are differentiable in its parameters, or else ScoreFunction()."
             )
-        estimator = Pathwise() if latent.is_smooth else ScoreFunction()
+        if not latent.is_smooth:
+            estimator = ScoreFunction()
+        elif integrand.jumps():
+            estimator = ScoreFunction(baseline=num_samples != 1)
+        else:
+            estimator = Pathwise()
+    elif isinstance(estimator, Pathwise) and latent.is_smooth is not False and integrand.jumps():
+        _fixed_parameters(latent.parameters())
     if not isinstance(estimator, Estimator):
         raise TypeError(
             f"estimator must be one such as js.gradients.ScoreFunction(); got {estimator!r}."
@@ -187,8 +208,24 @@ def _fixed_support(bounds: PyTree) -> Array:
 def _refuse_moving_support(*_: Any) -> Any:
     raise ValueError(
         "The distribution's support moves with what is being differentiated, and the score "
-        "function is biased then. Use Pathwise()."
+        "function is biased then. Use Pathwise() if the function is continuous. If it jumps, "
+        "write the draw as a function of one whose support is fixed, and smooth the jump."
     )
+
+
+@jax.custom_jvp
+def _fixed_parameters(parameters: PyTree) -> Array:
+    return jnp.zeros(())
+
+
+@_fixed_parameters.defjvp
+def _warn_of_jumps(*_: Any) -> tuple[Array, Array]:
+    """Only where a gradient is taken: the value is right."""
+    warn(
+        "The function jumps as the draw changes, and Pathwise() leaves the jumps out of the "
+        "gradient. Use ScoreFunction()."
+    )
+    return jnp.zeros(()), jnp.zeros(())
 
 
 @tuned_jit(static_argnums=2)

@@ -45,7 +45,8 @@ def expectation(
 
     Args:
         f: takes one draw of the whole distribution, with its batch axes.
-        estimator: by default `Pathwise()` where that exists, and otherwise `ScoreFunction()`.
+        estimator: by default `Pathwise()` where that exists and f is not seen to jump, and
+            otherwise `ScoreFunction()`.
         num_samples: by default 1, or 4 for `ScoreFunction`.
         per_example: promise that f returns one value for each index of the batch's leading axes,
             which depends on that part of the draw alone. Then `ScoreFunction` is far less noisy,
@@ -58,10 +59,10 @@ def expectation(
     [0.25, -0.25]
     """
     latent = Latent.of("distribution", distribution)
-    estimator, count = choose(estimator, latent, num_samples)
     integrand = Integrand(
         as_pytree_function("f", f), latent, "f", as_flag("per_example", per_example)
     )
+    estimator, count = choose(estimator, integrand, num_samples)
     return estimator.average(as_key(key), integrand, count)
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike
 from jaxsample import random
 from jaxsample._core.arguments import Shape, as_key, as_real, require, shape_for
 from jaxsample._core.fusion import stored
+from jaxsample._core.jitted import broadcasting
 from jaxsample._core.platform import tuned_jit
 from jaxsample.gradients._arguments import draws_shape, own_dtype
 
@@ -69,12 +70,13 @@ def _gaussian(
 
 
 @jax.custom_jvp
+@broadcasting
 def _offsets(log_variance: Array, noise: Array) -> Array:
     return jnp.exp(log_variance / 2) * noise
 
 
 # From the output alone, so that a backward pass keeps one array.
-_offsets.defjvps(lambda change, offsets, *_: offsets * (change / 2), None)
+_offsets.defjvps(broadcasting(lambda change, offsets, *_: offsets * (change / 2)), None)
 
 
 @tuned_jit(static_argnums=(3, 4))

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import Shape, shape_for, working_dtype
 from jaxsample._core.distributions import as_pair
+from jaxsample._core.jitted import broadcasting
 from jaxsample._core.struct import Struct, static
 from jaxsample.gradients._arguments import own_dtype
 from jaxsample.gradients._one_hot import OneHot
@@ -54,9 +55,11 @@ class Latent(Struct):
         """Also without the wrapper that only repeats it."""
         return self.base.base_dist if _is_a(self.base, "ExpandedDistribution") else self.base
 
+    @broadcasting
     def sample(self, key: Array) -> PyTree:
         return as_pair(self.name, self.distribution, may_be_batch=True)[0](key)
 
+    @broadcasting
     def log_prob(self, draw: PyTree, examples: Shape = ()) -> Array:
         """Summed within each example."""
         if self.is_bernoulli and (logits := self.class_logits()) is not None:
@@ -90,6 +93,17 @@ class Latent(Struct):
             return bool(self.distribution.has_rsample)
         answers = {_is_smooth(part) for part in _parts(self.distribution)}
         return False if False in answers else None if None in answers else True
+
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether every real value is known to be possible."""
+        if not is_numpyro(self.distribution):
+            return _is_a(self.family, "Normal", "MultivariateNormalFromBijector")
+        support = self.distribution.support
+        return _is_a(getattr(support, "base_constraint", support), "_Real")
+
+    def parameters(self) -> list[Any]:
+        return list(filter(_is_real, jax.tree.leaves(self.distribution)))
 
     @property
     def is_bernoulli(self) -> bool:

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from jaxsample._core.fusion import stored
+from jaxsample._core.jitted import broadcasting
 from jaxsample.weights._normalize import shifted
 
 # Colder than this is an argmax. The gradient's 1 / temperature**2 would overflow.
@@ -30,6 +31,7 @@ def softmax(scores: Array, temperature: Array | float, axis: int) -> Array:
     return weights * (1 / weights.sum(axis, keepdims=True))
 
 
+@broadcasting
 def _softmax_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """From the output alone, so that a backward pass keeps one array."""
     (_, temperature), (of_scores, of_temperature) = primals, tangents
