@@ -31,9 +31,22 @@ from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import read_row, write_row
 from jaxsample.diffusion._denoiser import PREDICTIONS, as_conditions, trace_denoiser
 from jaxsample.diffusion._schedule import Schedule, require_schedule
-from jaxsample.diffusion._solvers import DPMSolver, Solver, SolverState, advance, as_clip
+from jaxsample.diffusion._solvers import (
+    DPMSolver,
+    Solver,
+    SolverState,
+    advance,
+    as_clip,
+    is_deterministic,
+)
 from jaxsample.diffusion._tiles import Tiling
-from jaxsample.diffusion._times import as_time_steps, time_steps, warn_unless_noise
+from jaxsample.diffusion._times import (
+    as_time_steps,
+    off_centre,
+    time_steps,
+    warn_unless_centred,
+    warn_unless_noise,
+)
 
 _WORKING_COPIES = 4
 
@@ -82,7 +95,7 @@ def sample(
         SamplingError: some samples are not finite. Under `jit` or `vmap` they are NaN instead.
 
     Warns:
-        SamplingWarning: no start is given, and the first time is not yet noise.
+        SamplingWarning: no start is given, and the first time is not yet noise for these data.
     """
     key, shape, count = as_key(key), as_shape(shape), as_count("num_samples", num_samples)
     as_count("The size of shape", math.prod(shape))
@@ -117,8 +130,10 @@ def sample(
     (tiles, _), _ = scan_steps(
         "Denoising", step, (tiles, state), num_turns, progress, plain_loops=is_plain
     )
-    samples, problem = _finish(tiling, tiles)
+    samples, problem, offset = _finish(tiling, tiles)
     raise_if_invalid([problem])
+    if start is None and is_deterministic(solver):
+        warn_unless_centred(schedule, times, offset)
     return samples
 
 
@@ -201,7 +216,8 @@ class _Step(Struct):
         if weights is None:
             return output
         plain = denoised(self.null, False)
-        weights = weights if self.tiling.axis else weights.reshape(-1, *[1] * (x.ndim - 1))
+        others = range(x.ndim - 1) if self.tiling.axis else range(1, x.ndim)
+        weights = jnp.expand_dims(weights, others)
         return plain + weights.astype(x.dtype) * (output - plain)
 
 
@@ -224,7 +240,7 @@ def _begin(
 
 
 @tuned_jit(runs_briefly=True)
-def _finish(tiling: Tiling, tiles: Array) -> tuple[Array, Problem]:
+def _finish(tiling: Tiling, tiles: Array) -> tuple[Array, Problem, Array]:
     samples = tiling.join(tiles)
     is_bad = ~jnp.isfinite(samples).all(tuple(range(1, samples.ndim)), keepdims=True)
     problem = invalid(
@@ -233,4 +249,4 @@ def _finish(tiling: Tiling, tiles: Array) -> tuple[Array, Problem]:
         'alpha_bar is 0 the noise says nothing of the data, and it has to predict "v" or "data".',
         count=is_bad.sum(),
     )
-    return jnp.where(is_bad, jnp.nan, samples), problem
+    return jnp.where(is_bad, jnp.nan, samples), problem, off_centre(samples)

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxsample import random
-from jaxsample._core.arguments import as_choice, as_key, as_real, as_setting, require
+from jaxsample._core.arguments import as_choice, as_key, as_real, as_setting, is_concrete, require
 from jaxsample._core.elementary import root
 from jaxsample._core.fusion import stored
 from jaxsample._core.platform import tuned_jit
@@ -161,6 +161,12 @@ class DPMSolver(Solver):
         of_x, of_data, reach = stored((*interval.weights(0)[:2], reach))
         midway = data + reach * (data - state.last_data)
         return SolverState(of_x * state.x + of_data * midway, data, log_snr)
+
+
+def is_deterministic(solver: Solver) -> bool:
+    if isinstance(solver, DDIM):
+        return is_concrete(solver.eta) and not np.asarray(solver.eta)
+    return isinstance(solver, DPMSolver)
 
 
 def as_clip(clip: Any) -> Array | None:

@@ -16,6 +16,7 @@ _PURE_NOISE = 4e-6
 # Above this alpha_bar, starting from noise visibly pulls the samples toward zero.
 _NOT_NOISE = 0.01
 _LEAST_LOG_SNR = -20.0
+_FEWEST_FOR_A_MEAN = 4
 
 
 def time_steps(
@@ -50,13 +51,38 @@ def as_time_steps(times: ArrayLike, schedule: Schedule) -> Array:
 def warn_unless_noise(schedule: Schedule, t: ArrayLike) -> None:
     if not is_concrete((schedule, t)):
         return
-    alpha_bar = np.exp(np.asarray(schedule.log_alpha_bar)[np.asarray(t)])
-    if alpha_bar > _NOT_NOISE:
+    if (alpha_bar := _alpha_bar_at(schedule, t)) > _NOT_NOISE:
         warn(
             f"Sampling starts from pure noise at time {t}, where alpha_bar is {alpha_bar:.3g} and "
             "the data still show. The samples will be pulled toward zero. Give a start, or train "
             "with a schedule that ends in noise, such as linear_schedule."
         )
+
+
+def off_centre(samples: Array) -> Array:
+    """Their largest mean, over their sd if that is above 1, as an untrained network's is."""
+    samples = lax.stop_gradient(samples)
+    if len(samples) < _FEWEST_FOR_A_MEAN:
+        return jnp.zeros((), samples.dtype)
+    return abs(samples.mean(0)).max() / jnp.maximum(samples.var(0).mean(), 1) ** 0.5
+
+
+def warn_unless_centred(schedule: Schedule, times: Array, offset: Array) -> None:
+    """Pure noise lacks what is left of the data's mean. A deterministic solver passes that on."""
+    if not is_concrete((schedule, times, offset)):
+        return
+    alpha_bar = _alpha_bar_at(schedule, np.asarray(times)[0])
+    # Above that alpha_bar, `warn_unless_noise` has spoken.
+    if alpha_bar <= _NOT_NOISE and (shift := alpha_bar**0.5 * float(offset)) > _NOT_NOISE**0.5:
+        warn(
+            "The data's mean is so far from zero that it still shows at the first time, which "
+            f"pulls the samples {shift:.2g} sds or more toward zero. Centre the data, give a start "
+            "from add_noise, or use DDPM()."
+        )
+
+
+def _alpha_bar_at(schedule: Schedule, t: ArrayLike) -> float:
+    return float(np.exp(np.asarray(schedule.log_alpha_bar)[np.asarray(t)]))
 
 
 @tuned_jit(runs_briefly=True, static_argnums=(2, 3))

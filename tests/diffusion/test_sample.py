@@ -192,3 +192,13 @@ def test_bad_arguments_are_named(options, message):
     arguments = {"denoiser": lambda x, t: x, "shape": 2, "num_samples": 3, "schedule": LINEAR}
     with pytest.raises((ValueError, TypeError), match=message):
         D.sample(KEY, **arguments | options)
+
+
+def test_data_far_from_zero_are_right_or_reported():
+    denoiser, options = normal_denoiser(LINEAR, mean=100.0), {"schedule": LINEAR}
+    with pytest.warns(js.SamplingWarning, match="pulls the samples 0.6. sds"):
+        samples = D.sample(KEY, denoiser, (), 2000, **options)
+    assert samples.mean() < 99.5
+    assert_follows(D.sample(KEY, denoiser, (), 2000, solver=D.DDPM(), **options), stats.norm(100))
+    # An untrained network's samples are huge, but for its own reasons.
+    D.sample(KEY, lambda x, t: jnp.ones_like(x), (), 2000, **options)
