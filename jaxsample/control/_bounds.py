@@ -5,6 +5,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real, is_finite, require, shape_for
+from jaxsample._core.jitted import broadcasting
 from jaxsample._core.struct import Struct
 
 
@@ -16,6 +17,7 @@ class Box(Struct):
     noise: Array | None
 
     @classmethod
+    @broadcasting
     def checked(
         cls, lower: ArrayLike | None, upper: ArrayLike | None, noise: ArrayLike | None
     ) -> "Box":
@@ -35,6 +37,7 @@ class Box(Struct):
     def require_fits(self, shape: tuple[int, ...]) -> None:
         shape_for("lower, upper and noise", shape, *_shapes(self.lower, self.upper, self.noise))
 
+    @broadcasting
     def spread_over(self, like: Array) -> tuple[Array, Array, Array]:
         """Lower, upper and sd for each element. Traced values that are not valid give NaN."""
         width = self.upper - self.lower

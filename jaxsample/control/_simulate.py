@@ -80,7 +80,7 @@ def simulate(
     is_lost: Array | np.bool_ = np.False_
     if not is_concrete(is_suspect) or is_suspect:
         # A controller that sees no effect may ask for nothing, so one sd is added.
-        tried = rows[0] + controller.box.spread_over(plan.controls)[2][0]
+        tried = rows[0] + controller.box.spread_over(plan.controls)[2][:1]
         trial_key = random.fold_in(loop.key, num_steps)
         _, is_lost = try_moves(Partial(_planned_move, loop.system), trial_key, x, tried)
     result = Trajectory((problem, lost_moves(is_lost)), states, *rows, plan)  # type: ignore[call-arg]
