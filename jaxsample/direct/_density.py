@@ -19,11 +19,14 @@ from jaxsample._core.arguments import (
     require,
 )
 from jaxsample._core.distributions import as_pair, is_distribution
+from jaxsample._core.float64 import kept_wide, precision_of
 from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
 from jaxsample._core.fusion import stored
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Checked, announce, any_occurred, doubtful, invalid
+from jaxsample._core.platform import is_bare, tuned_jit
+from jaxsample._core.problems import Checked, any_occurred, doubtful, invalid
+from jaxsample._core.rerun import float64_note, turns_to_float64
 from jaxsample._core.rounding import USE_FLOAT64, coarse_density
+from jaxsample._core.struct import static
 from jaxsample._core.trees import take
 from jaxsample.direct._alias import AliasTable, build_table
 from jaxsample.direct._cells import REACH, cut_into_cells
@@ -38,6 +41,8 @@ class DensitySampler(Checked):
     Attributes:
         error: an estimate of the largest error in the CDF, apart from the rounding of x itself.
         log_normalizer: the log of the density's integral.
+        float64_reason: why it was built in float64, or None. Outside `jit`, its draws are then
+            NumPy's float64 arrays.
     """
 
     error: Array
@@ -47,21 +52,33 @@ class DensitySampler(Checked):
     tilt: Array
     cdf_at_right: Shares
     table: AliasTable
+    float64_reason: str | None = static(default=None)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws, each in constant time. They come from an alias table, not from `quantile`."""
-        return _sample(self.replace(checks=()), as_key(key), as_shape(shape))
+        with precision_of(reason := self._wide_reason):
+            draws = _sample(self.replace(checks=()), as_key(key), as_shape(shape))
+        return kept_wide(draws) if reason else draws
 
     def quantile(self, u: ArrayLike) -> Array:
         """The inverse CDF, elementwise. A traced u outside [0, 1] gives NaN."""
-        u = as_real("u", u)
-        require((u >= 0) & (u <= 1), "u must be a probability, from 0 to 1.")
-        return _quantile(self.replace(checks=()), u)
+        with precision_of(reason := self._wide_reason):
+            u = as_real("u", u)
+            require((u >= 0) & (u <= 1), "u must be a probability, from 0 to 1.")
+            values = _quantile(self.replace(checks=()), u)
+        return kept_wide(values) if reason else values
+
+    @property
+    def _wide_reason(self) -> str | None:
+        """Under a trace, the table is rounded to float32, which only rounds the draws."""
+        return self.float64_reason if is_bare() else None
 
     def _facts(self) -> str:
-        return f"error {self.error:.1e} in probability, log normalizer {self.log_normalizer:.6g}"
+        facts = f"error {self.error:.1e} in probability, log normalizer {self.log_normalizer:.6g}"
+        return facts + float64_note(self.float64_reason)
 
 
+@turns_to_float64
 def from_density(
     log_density: Callable[[Array], ArrayLike],
     lower: ArrayLike = -np.inf,
@@ -96,9 +113,7 @@ def from_density(
     traced = trace_function("log_density", log_density, x)
     require_scalar("log_density", traced)
     lower, upper, near = (value.astype(x.dtype) for value in (lower, upper, near.ravel()))
-    sampler = _build(traced, lower, upper, near, tolerance, count)
-    announce(sampler)
-    return sampler
+    return _build(traced, lower, upper, near, tolerance, count)
 
 
 @tuned_jit(static_argnums=5)
@@ -153,7 +168,7 @@ def _build(
         f"num_cells. If it has a pole there, move the pole to zero, {USE_FLOAT64}",
         error=error,
         x=cells.left[jnp.argmax(jnp.abs(mass_errors) + shape_errors)],
-    )
+    ).replace(rounding="The CDF's error is about {error:.1e}, above the tolerance.")
     blank = jnp.where(any_occurred(fatal), np.nan, jnp.zeros_like(error))
     return DensitySampler(
         (*fatal, too_rough, coarse_density(cells.log_scale[heaviest])),

@@ -12,13 +12,17 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxsample import random
 from jaxsample._core.distributions import Distribution, as_pair, is_distribution, nan_as_impossible
+from jaxsample._core.fingerprint import literals_of
 from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
 from jaxsample._core.problems import Problem, doubtful
+from jaxsample._core.rounding import imprecise
+from jaxsample._core.sensitivity import is_real, largest_size, roughness
 from jaxsample._core.struct import Struct
 from jaxsample.random._draws import as_fast_distribution, draw_batch
 
 # A density this much lower than the highest seen is taken to have no mass worth a warning.
 _NEGLIGIBLE = np.log(1e-3)
+_MOST_NOISE, _ROUGHNESS_PROBES = 0.1, 32
 
 
 class Pair(Struct):
@@ -78,6 +82,23 @@ def nudge(key: Array, points: PyTree, scales: PyTree, sizes: Float[Array, " n"])
     return jax.tree.map(move, points, scales, noise)
 
 
+def rough_target(pair: Pair, draws: PyTree) -> Problem:
+    """Large terms that cancel leave a log density small but noisy. It is measured at `draws`."""
+    pair, draws = lax.stop_gradient((pair, jax.tree.map(lambda x: x[:_ROUGHNESS_PROBES], draws)))
+    spread = jax.tree.map(lambda x: x.std(0) if is_real(x) else jnp.zeros(x.shape[1:]), draws)
+    target = pair.log_target
+    literals = jnp.array(np.clip(literals_of(target.program.jaxpr), -1e30, 1e30))
+    size = largest_size((target.captured, literals))
+    heights, noise = jax.vmap(lambda point: roughness(target, point, spread, size))(draws)
+    noise = jax.nn.softmax(nan_as_impossible(heights)) @ noise
+    return imprecise(
+        noise > _MOST_NOISE,
+        "Rounding moves the target's log density by about {noise:.1g} between nearby points.",
+        "Write it without large terms that cancel",
+        noise=noise,
+    )
+
+
 def support_problems(
     key: Array, pair: Pair, size: int, log_size: Callable[[PyTree], Array] | None = None
 ) -> tuple[Problem, ...]:
@@ -110,6 +131,6 @@ def support_problems(
         doubtful(
             is_covered[:size].mean() < 0.99,
             "The proposal's log_prob is -inf or NaN at many of its own draws. Check that the two "
-            "describe the same distribution.",
-        ),
+            "describe the same distribution, and that draws are not rounded onto a bound.",
+        ).replace(rounding="The proposal's log_prob is not finite at many of its own draws."),
     )

@@ -3,9 +3,11 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
@@ -13,11 +15,19 @@ from jaxsample._core.arguments import as_count, as_key, as_real, is_concrete, is
 from jaxsample._core.batches import batch_size
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.platform import is_bare, tuned_jit
-from jaxsample._core.problems import Checked, announce, any_occurred, blank_if, invalid, is_invalid
+from jaxsample._core.problems import Checked, any_occurred, blank_if, invalid, is_invalid
+from jaxsample._core.rerun import float64_note, turns_to_float64
 from jaxsample._core.rounding import coarse_density
 from jaxsample._core.struct import static
-from jaxsample.direct._proposals import as_target_and_proposal, support_problems
+from jaxsample.direct._proposals import (
+    Pair,
+    as_target_and_proposal,
+    log_ratio,
+    rough_target,
+    support_problems,
+)
 from jaxsample.direct._rejection_loop import MOST_ATTEMPTS, Job, Tally, advance, begin
+from jaxsample.direct._rounded_draws import Watched, num_watched, rounding_problems
 
 _MOST_SAMPLES = 2**30
 _MOST_BLOCKS = 2**28
@@ -36,6 +46,7 @@ class Rejection(Checked):
             that no proposal comes near.
         largest_log_ratio: the largest among the proposals.
         num_restarts: how often a proposal exceeded an estimated bound.
+        float64_reason: why the call turned to float64, or None. Its arrays are then NumPy's.
     """
 
     samples: PyTree
@@ -46,6 +57,7 @@ class Rejection(Checked):
     largest_log_ratio: Array
     num_restarts: Array
     bound_is_estimated: bool = static()
+    float64_reason: str | None = static(default=None)
 
     def _facts(self) -> str:
         origin = "estimated" if self.bound_is_estimated else "given"
@@ -54,9 +66,10 @@ class Rejection(Checked):
             f"{self.log_normalizer:.5g} +- {self.log_normalizer_stderr:.2g}\n"
             f"log bound {self.log_bound:.5g}, {origin}; largest log ratio "
             f"{self.largest_log_ratio:.5g}"
-        )
+        ) + float64_note(self.float64_reason)
 
 
+@turns_to_float64
 def rejection(
     key: Array,
     log_target: Any,
@@ -94,15 +107,15 @@ def rejection(
         # Each attempt, and the pilot, may use the whole allowance.
         turns = (MOST_ATTEMPTS + 1) * most_blocks
         samples, tally = loop.run("", lambda *state: advance(job, *state), begin(job), turns)
-    result = _conclude(probe_key, job, tally)
+    result, watched = _conclude(probe_key, job, tally)
+    result = result.replace(checks=(*rounding_problems(watched), *result.checks))
     if not is_concrete(result.checks):
         samples = blank_if(is_invalid(result.checks), samples)
-    announce(result)
     return result.replace(samples=samples)
 
 
 @tuned_jit(runs_briefly=True)
-def _conclude(key: Array, job: Job, tally: Tally) -> Rejection:
+def _conclude(key: Array, job: Job, tally: Tally) -> tuple[Rejection, Watched]:
     bound, is_estimated = tally.bound, job.given_bound is None
     proposed = tally.num_blocks.astype(bound.log_value.dtype) * job.block_size
     rate = tally.num_accepted / proposed
@@ -139,8 +152,23 @@ def _conclude(key: Array, job: Job, tally: Tally) -> Rejection:
     )
     figures = rate, jnp.log(rate) + bound.log_value, jnp.sqrt((1 - rate) / tally.num_accepted)
     rate, log_normalizer, stderr = blank_if(any_occurred(fatal), figures)
-    return Rejection(
-        (*fatal, *support_problems(key, job.pair, _PROBES), coarse_density(tally.log_target)),
+    support_key, draw_key = random.split(key)
+    draws = job.pair.draw(draw_key, num_watched(job.num_samples, job.block_size))
+    doubts = (
+        *support_problems(support_key, job.pair, _PROBES),
+        coarse_density(tally.log_target),
+        rough_target(job.pair, draws),
+    )
+    # The chance of acceptance is the term whose mean the rate estimates.
+    watched = Watched(
+        jax.tree.map(lambda leaf: leaf[None], draws),
+        jnp.ones(1),
+        job.pair.proposal.sample,
+        Partial(_chances, job.pair, bound.log_value),
+        (rate / jnp.sqrt(tally.num_accepted))[None],
+    )
+    result = Rejection(
+        (*fatal, *doubts),
         None,
         rate,
         log_normalizer,
@@ -150,3 +178,8 @@ def _conclude(key: Array, job: Job, tally: Tally) -> Rejection:
         jnp.maximum(tally.attempts - 1, 0),
         is_estimated,
     )
+    return result, watched
+
+
+def _chances(pair: Pair, log_bound: Array, points: PyTree) -> Array:
+    return jnp.exp(log_ratio(*pair.log_densities(points)) - log_bound)[None]

@@ -2,13 +2,16 @@
 
 from typing import Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from jaxsample._core.functions import TracedFunction
 from jaxsample._core.problems import Problem
 from jaxsample._core.struct import Struct, static
+from jaxsample.direct._rounded_draws import Watched, num_watched
 from jaxsample.estimate._integrand import Integrand
 from jaxsample.estimate._moments import RunningMoments, rounding_error, standard_error
 from jaxsample.estimate._result import Estimate
@@ -20,6 +23,7 @@ from jaxsample.estimate._verdict import (
     tail_shape,
     value_problems,
 )
+from jaxsample.estimate._watch import first_draws, no_draws, of_first_device
 
 _ADVICE = "Change variables to flatten it, or use importance."
 
@@ -66,20 +70,27 @@ class Source(Protocol):
     def resolution(self) -> Array | float:
         """How far rounding may move the whole region, as a share of its width."""
 
+    @property
+    def sample(self) -> TracedFunction | None:
+        """The user's, if the points are its draws."""
+
     def points(self, key: Array, plan: BlockPlan, block: Array) -> PyTree:
         """One block, replicate after replicate along the last axis."""
 
-    def problems(self) -> tuple[Problem, ...]: ...
+    def problems(self, moments: RunningMoments, stderr: Array) -> tuple[Problem, ...]:
+        """Given the moments of all of f's values, and the error of their mean times `volume`."""
 
 
 class State(Struct):
     moments: RunningMoments
     largest: Array
     num_blocks: Array
+    draws: PyTree
 
     def combined(self) -> "State":
+        num_blocks = self.num_blocks.sum(dtype=np.int32)
         return State(
-            self.moments.combined(), self.largest.max(-1), self.num_blocks.sum(dtype=np.int32)
+            self.moments.combined(), self.largest.max(-1), num_blocks, of_first_device(self.draws)
         )
 
 
@@ -101,19 +112,26 @@ class Average(Struct):
     def start(self) -> State:
         shape = (self.f.size, self.plan.replicates)
         largest = jnp.zeros((*shape, self.plan.width), self.f.dtype)
-        return State(RunningMoments.empty(shape, self.f.dtype), largest, jnp.zeros((), np.int32))
+        draws = None
+        if self.source.sample is not None:
+            count = num_watched(self.plan.num_samples, self.plan.width)
+            draws = no_draws(self.source.sample.output, 1, count)
+        moments = RunningMoments.empty(shape, self.f.dtype)
+        return State(moments, largest, jnp.zeros((), np.int32), draws)
 
     def add(self, state: State, block: Array) -> State:
         plan = self.plan
-        values = self.f(self.source.points(self.key, plan, block), -1).reshape(state.largest.shape)
-        weights = None
+        points = self.source.points(self.key, plan, block)
+        values = self.f(points, -1).reshape(state.largest.shape)
+        weights = draws = None
+        if state.draws is not None:
+            draws = first_draws(jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), points), state.draws)
         if plan.points % plan.width:
             weights = first_of(plan.width, plan.count_in(block), values.dtype)
             values = jnp.where(weights > 0, values, 0)
         largest = jnp.maximum(state.largest, jnp.abs(lax.stop_gradient(values)))
-        return State(
-            state.moments.merged(RunningMoments.of(values, weights)), largest, state.num_blocks + 1
-        )
+        moments = state.moments.merged(RunningMoments.of(values, weights))
+        return State(moments, largest, state.num_blocks + 1, draws)
 
     def is_done(self, state: State) -> Array:
         assert self.tolerance is not None
@@ -121,23 +139,28 @@ class Average(Struct):
         is_settled = self.tolerance.is_met(value, stderr) | jnp.isnan(value).any()
         return self.plan.is_balanced(state.num_blocks) & is_settled
 
-    def finish(self, state: State) -> Estimate:
+    def finish(self, state: State) -> tuple[Estimate, Watched | None]:
         value, stderr, share = self._estimate(state)
         largest = state.largest.reshape(self.f.size, -1)
         count = state.moments.mass[0].sum() if self.may_stop_early else float(self.plan.num_samples)
         k = tail_shape(largest, self.plan.num_samples)
-        is_constant = (state.moments.pooled().sd == 0) & (value != 0)
+        every, sample = state.moments.pooled(), self.source.sample
+        may_vary = self.f.may_vary() if sample is None else self.f.may_vary(sample)
+        is_constant = every.is_constant & may_vary & (self.source.volume != 0)
         checks = (
-            *self.source.problems(),
-            *value_problems(value, stderr, largest.max(1) == 0, self.f.label),
-            never_varied(is_constant & self.f.is_discrete, self.f.label),
+            *self.source.problems(every, stderr),
+            *value_problems(value, stderr, largest.max(1), self.f.label),
+            *never_varied(is_constant, every.mean == 0, ~self.f.is_discrete, self.f.label),
             *tail_problems(k, share, count, self.f.label, _ADVICE),
-            *([] if self.tolerance is None else [self.tolerance.problem(value, stderr)]),
+            *(() if self.tolerance is None else self.tolerance.problems(value, stderr)),
         )
         estimate = Estimate(
             checks, self.f.unflatten(value), self.f.unflatten(stderr), jnp.asarray(count)
         )
-        return blanked_if_invalid(estimate)
+        watched = (
+            None if sample is None else Watched(state.draws, jnp.ones(1), sample, self.f, stderr)
+        )
+        return blanked_if_invalid(estimate), watched
 
     def _estimate(self, state: State) -> tuple[Float[Array, " output"], Array, Array]:
         """The value, its standard error, and the share of the variance that one draw gives."""

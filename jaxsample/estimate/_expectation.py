@@ -13,12 +13,15 @@ from jaxsample._core.devices import MeshLike, as_devices
 from jaxsample._core.distributions import as_pair
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.mesh_calls import takes_mesh
-from jaxsample._core.problems import Problem, announce
+from jaxsample._core.problems import Problem
+from jaxsample._core.rerun import turns_to_float64
 from jaxsample._core.struct import Struct
 from jaxsample.estimate._average import Average, BlockPlan
 from jaxsample.estimate._integrand import as_integrand
+from jaxsample.estimate._moments import RunningMoments
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import Tolerance, as_num_samples, block_width, run, widest_block
+from jaxsample.estimate._watch import with_rounding_checked
 from jaxsample.random._draws import draw_batch, trace_sampler
 
 
@@ -31,11 +34,12 @@ class _Draws(Struct):
         draws = draw_batch(self.sample, random.fold_in(key, block), plan.width)
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), draws)
 
-    def problems(self) -> tuple[Problem, ...]:
+    def problems(self, moments: RunningMoments, stderr: Array) -> tuple[Problem, ...]:
         return ()
 
 
 @takes_mesh
+@turns_to_float64
 def expectation(
     key: Array,
     f: Callable[[Any], PyTree],
@@ -61,9 +65,8 @@ def expectation(
         1, count, block_width(count, widest_block(count, devices, sample, integrand.function))
     )
     limit = Tolerance.checked(tolerance, relative_tolerance)
-    estimate = run(Average(as_key(key), integrand, _Draws(sample), plan, limit), devices, progress)
-    announce(estimate)
-    return estimate
+    job = Average(as_key(key), integrand, _Draws(sample), plan, limit)
+    return with_rounding_checked(*run(job, devices, progress))
 
 
 def as_sampler(name: str, value: Any) -> Callable[[Array], PyTree]:

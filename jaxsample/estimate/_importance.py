@@ -16,12 +16,19 @@ from jaxsample._core.distributions import is_distribution
 from jaxsample._core.fusion import stored
 from jaxsample._core.mesh_calls import takes_mesh
 from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import announce
+from jaxsample._core.rerun import turns_to_float64
 from jaxsample._core.rounding import coarse_density
 from jaxsample._core.struct import Struct, static
 from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS
 from jaxsample.diagnostics._pareto import smooth as smooth_tail
-from jaxsample.direct._proposals import Pair, as_target_and_proposal, log_ratio, support_problems
+from jaxsample.direct._proposals import (
+    Pair,
+    as_target_and_proposal,
+    log_ratio,
+    rough_target,
+    support_problems,
+)
+from jaxsample.direct._rounded_draws import Watched, num_watched
 from jaxsample.estimate._integrand import Integrand, as_integrand
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import (
@@ -32,11 +39,14 @@ from jaxsample.estimate._stream import (
     run,
     widest_block,
 )
-from jaxsample.estimate._verdict import blanked_if_invalid
+from jaxsample.estimate._verdict import blanked_if_invalid, is_large_share
+from jaxsample.estimate._watch import first_draws, no_draws, of_first_device, with_rounding_checked
 from jaxsample.estimate._weighted import Figures, WeightedSums
 
 _ADVICE = "Use a wider proposal, or mix one in with js.estimate.defensive."
 _PROBES = 256
+# An error in the log normaliser that is let pass, however small its stderr.
+_HARMLESS = 1e-3
 _MOST_STORED = 2**30
 
 
@@ -46,6 +56,7 @@ class ImportanceEstimate(Estimate):
         ess: the weights' effective sample size. For a rare event a low one is normal.
         pareto_k: the tail shape of |f w|; when self-normalising, of w too, whichever is larger.
         log_normalizer: the log of the mean weight, which estimates the target's integral.
+        log_normalizer_stderr: infinite if a plain estimate's weights are too wild to give one.
         samples: the draws, if they were asked for, and then `log_weights` for them.
     """
 
@@ -61,6 +72,7 @@ class ImportanceEstimate(Estimate):
 
 
 @takes_mesh
+@turns_to_float64
 def importance(
     key: Array,
     f: Callable[[Any], PyTree],
@@ -112,11 +124,36 @@ def importance(
         require(
             count <= _MOST_STORED, f"smooth and keep_samples store at most {_MOST_STORED:,} draws."
         )
-        estimate = _run_stored(devices.whole(job), devices, smooth, keep_samples)
-    else:
-        estimate = run(job, devices, progress)
-    announce(estimate)
-    return estimate
+        return with_rounding_checked(
+            *_run_stored(devices.whole(job), devices, smooth, keep_samples)
+        )
+    return with_rounding_checked(*run(job, devices, progress))
+
+
+class _State(Struct):
+    sums: WeightedSums
+    draws: PyTree
+
+    def combined(self) -> "_State":
+        return _State(self.sums.combined(), of_first_device(self.draws))
+
+
+class _Terms(Struct):
+    """What each draw adds to the estimate; when self-normalising, then to the log normaliser."""
+
+    f: Integrand
+    pair: Pair
+    figures: Figures | None
+
+    def __call__(self, points: PyTree) -> Array:
+        log_weights = log_ratio(*self.pair.log_densities(points))
+        values = self.f(points)
+        if self.figures is not None:
+            log_weights -= self.figures.log_normalizer
+            values = jnp.concatenate(
+                [values - self.figures.value[:, None], jnp.ones_like(values[:1])]
+            )
+        return jnp.where(log_weights > -np.inf, values * jnp.exp(log_weights), 0)
 
 
 class _Importance(Struct):
@@ -136,9 +173,14 @@ class _Importance(Struct):
     def may_stop_early(self) -> bool:
         return self.tolerance is not None
 
-    def start(self, lanes: int | None = None) -> WeightedSums:
+    def start(self, lanes: int | None = None) -> _State:
         dtype = jnp.promote_types(self.f.dtype, self.pair.dtype)
-        return WeightedSums.empty(self.f.size, lanes or self.width, dtype, self.self_normalize)
+        return _State(
+            WeightedSums.empty(self.f.size, lanes or self.width, dtype, self.self_normalize),
+            no_draws(
+                self.pair.proposal.sample.output, 1, num_watched(self.num_samples, self.width)
+            ),
+        )
 
     def draw(self, block: Array) -> tuple[PyTree, Array, Array]:
         """A block's points, values and log weights."""
@@ -150,21 +192,36 @@ class _Importance(Struct):
             log_weights.astype(jnp.promote_types(self.f.dtype, self.pair.dtype)),
         )
 
-    def add(self, sums: WeightedSums, block: Array) -> WeightedSums:
+    def add(self, state: _State, block: Array) -> _State:
         counted = None
         if last := self.num_samples % self.width:
             count = jnp.where(block == self.num_blocks - 1, last, self.width)
-            counted = first_of(self.width, count, sums.log_scale.dtype)
-        return sums.add(*stored(self.draw(block)[1:]), counted)
+            counted = first_of(self.width, count, state.sums.log_scale.dtype)
+        points, *weighted = self.draw(block)
+        values, log_weights = stored(weighted)
+        return _State(
+            state.sums.add(values, log_weights, counted), first_draws(points, state.draws)
+        )
 
-    def is_done(self, sums: WeightedSums) -> Array:
+    def is_done(self, state: _State) -> Array:
         assert self.tolerance is not None
-        value, stderr, *_ = sums.figures()
+        value, stderr, *_ = state.sums.figures()
         return self.tolerance.is_met(value, stderr) | jnp.isnan(value).any()
 
-    def finish(self, sums: WeightedSums, figures: Figures | None = None) -> ImportanceEstimate:
-        value, stderr, ess, *normalizer = figures or sums.figures()
-        k, checks = sums.judge(self.num_samples, self.f.label, _ADVICE)
+    def finish(
+        self, state: _State, figures: Figures | None = None
+    ) -> tuple[ImportanceEstimate, Watched]:
+        sums, sample = state.sums, self.pair.proposal.sample
+        figures = figures or sums.figures()
+        value, stderr, ess, *normalizer = figures
+        k, checks = sums.judge(self.num_samples, self.f, self.f.may_vary(sample), _ADVICE)
+        if not self.self_normalize:
+            # The verdict is on f w, so it does not vouch for the mean weight.
+            is_wild = is_large_share(sums.weights.peak_share, sums.weights.mass)
+            normalizer[1] = jnp.where(is_wild, np.inf, normalizer[1])
+        terms = _Terms(self.f, self.pair, figures if self.self_normalize else None)
+        errors = jnp.append(stderr, normalizer[1] + _HARMLESS) if self.self_normalize else stderr
+        watched = Watched(state.draws, jnp.ones(1), sample, terms, errors)
 
         def log_size(points: PyTree) -> Array:
             return jnp.log(jnp.abs(self.f(points)).max(0))
@@ -172,20 +229,23 @@ class _Importance(Struct):
         # A plain estimate needs the proposal only where f is not zero.
         factor = None if self.self_normalize else log_size
         checks += support_problems(random.fold_in(self.key, 0), self.pair, _PROBES, factor)
-        checks += (coarse_density(lax.stop_gradient(sums.log_scale)),)
+        draws = jax.tree.map(lambda leaf: leaf[0], state.draws)
+        checks += (
+            coarse_density(lax.stop_gradient(sums.log_scale)),
+            rough_target(self.pair, draws),
+        )
         if self.tolerance is not None:
-            checks += (self.tolerance.problem(value, stderr),)
+            checks += self.tolerance.problems(value, stderr)
         count = sums.weights.mass if self.may_stop_early else jnp.asarray(float(self.num_samples))
         value, stderr = self.f.unflatten(value), self.f.unflatten(stderr)
-        return blanked_if_invalid(
-            ImportanceEstimate(checks, value, stderr, count, ess, k, *normalizer)
-        )
+        estimate = ImportanceEstimate(checks, value, stderr, count, ess, k, *normalizer)
+        return blanked_if_invalid(estimate), watched
 
 
 @tuned_jit(static_argnums=(2, 3))
 def _run_stored(
     job: _Importance, devices: Devices, smooth: bool, keep_samples: bool
-) -> ImportanceEstimate:
+) -> tuple[ImportanceEstimate, Watched]:
     points, values, log_weights = devices.map(
         _Importance.draw, job, lax.iota(np.int32, job.num_blocks)
     )
@@ -193,12 +253,15 @@ def _run_stored(
         lambda blocks: blocks.reshape(-1, *blocks.shape[2:])[: job.num_samples],
         (points, jnp.swapaxes(values, 1, 2), log_weights),
     )
-    empty = job.start(job.num_samples)
+    start = job.start(job.num_samples)
+    empty, draws = start.sums, first_draws(points, start.draws)
     raw, figures = empty.add(values.T, log_weights), None
     if smooth:
         log_weights, _ = smooth_tail(log_weights)
         # Smoothing hides some of the variance, so the raw weights' error stands if it is larger.
         figures = empty.add(values.T, log_weights).figures()
         figures = figures._replace(stderr=jnp.maximum(figures.stderr, raw.figures().stderr))
-    estimate = devices.whole(job.finish(raw, figures))
-    return estimate.replace(samples=points, log_weights=log_weights) if keep_samples else estimate
+    estimate, watched = devices.whole(job.finish(_State(raw, draws), figures))
+    if keep_samples:
+        estimate = estimate.replace(samples=points, log_weights=log_weights)
+    return estimate, watched

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.arguments import working_dtype
+from jaxsample._core.dependence import may_vary
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.names import Label, named_leaves
 from jaxsample._core.struct import Struct
@@ -33,6 +34,11 @@ class Integrand(Struct):
         """For each output, whether it is an indicator or a count."""
         leaves = jax.tree.leaves(self.function.output)
         return np.concatenate([np.full(leaf.size, leaf.dtype.kind in "biu") for leaf in leaves])
+
+    def may_vary(self, *samplers: TracedFunction) -> Array:
+        """For each output, false if it is certainly the same at every draw."""
+        masks = jax.tree.leaves(may_vary(*samplers, self.function))
+        return jnp.concatenate([mask.ravel() for mask in masks])
 
     def __call__(self, points: PyTree, axis: int = 0) -> Float[Array, "output n"]:
         """The values at points that lie along `axis`."""

@@ -21,12 +21,14 @@ from jaxsample._core.arguments import (
 from jaxsample._core.devices import MeshLike, as_devices
 from jaxsample._core.fusion import stored
 from jaxsample._core.mesh_calls import takes_mesh
-from jaxsample._core.problems import Problem, announce, doubtful, invalid
-from jaxsample._core.rounding import USE_FLOAT64
+from jaxsample._core.problems import Problem, invalid
+from jaxsample._core.rerun import turns_to_float64
+from jaxsample._core.rounding import USE_FLOAT64, imprecise, spacing
 from jaxsample._core.struct import Struct, static
 from jaxsample.estimate._average import Average, BlockPlan
 from jaxsample.estimate._designs import DESIGNS, REPLICATES, plan_for
 from jaxsample.estimate._integrand import as_integrand
+from jaxsample.estimate._moments import RunningMoments
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import Tolerance, as_num_samples, run, widest_block
 from jaxsample.qmc._sobol import MOST_DIMENSIONS
@@ -34,12 +36,15 @@ from jaxsample.qmc._sobol import MOST_DIMENSIONS
 Method = Literal["plain", "antithetic", "stratified", "latin_hypercube", "sobol"]
 
 _COARSEST = 0.01
+# A value this many standard deviations out marks a pole or a peak.
+_POLE = 8
 
 
 class _Box(Struct):
     lower: Array
     widths: Array
     method: str = static()
+    sample = None
 
     @property
     def volume(self) -> Array:
@@ -62,24 +67,36 @@ class _Box(Struct):
         inside = jnp.clip(fixed, *stored((jnp.nextafter(start, stop), jnp.nextafter(stop, start))))
         return inside + (points - fixed)
 
-    def problems(self) -> tuple[Problem, ...]:
+    def problems(self, moments: RunningMoments, stderr: Array) -> tuple[Problem, ...]:
         is_ordered = (self.widths >= 0).all()
+        ends = jnp.maximum(abs(self.lower), abs(self.lower + self.widths))
+        sliver = jnp.where(self.widths > 0, spacing(lax.stop_gradient(ends)) / self.widths, 0).max()
+        # No point lies in the last sliver before a bound, where a pole has at least this much.
+        unseen = sliver * moments.peak
+        is_cut = (moments.peak > _POLE * moments.sd) & (unseen > 1e-4 * abs(moments.mean))
         return (
             invalid(~is_ordered, "lower must not be above upper."),
             invalid(
                 is_ordered & ~jnp.isfinite(jnp.log(self.volume)) & (self.widths > 0).all(),
                 f"The box's volume is outside the range of {self.widths.dtype}. Rescale the "
                 f"variables, {USE_FLOAT64}",
-            ),
-            doubtful(
+            ).replace(rounding="The box's volume is outside the range of float32."),
+            imprecise(
                 self.resolution > _COARSEST,
                 "The box is so narrow for its distance from zero that it holds few floating-point "
-                f"values. Shift the variables, {USE_FLOAT64}",
+                "values.",
+                "Shift the variables",
+            ),
+            imprecise(
+                (is_cut & (self.volume * unseen > stderr / 2)).any(),
+                "f has a pole or a peak that is too sharp for the floating-point values around it.",
+                "Shift the variables to move it to zero",
             ),
         )
 
 
 @takes_mesh
+@turns_to_float64
 def integrate(
     key: Array,
     f: Callable[[Array], PyTree],
@@ -118,9 +135,7 @@ def integrate(
     devices = as_devices(mesh)
     widest = widest_block(count, devices, integrand.function)
     plan = plan_for(method, count, dim, widest, limit is not None)
-    estimate = run(Average(as_key(key), integrand, box, plan, limit), devices, progress)
-    announce(estimate)
-    return estimate
+    return run(Average(as_key(key), integrand, box, plan, limit), devices, progress)[0]
 
 
 def _as_box(lower: ArrayLike, upper: ArrayLike, method: str) -> _Box:
@@ -130,7 +145,7 @@ def _as_box(lower: ArrayLike, upper: ArrayLike, method: str) -> _Box:
     widths = stop - start
     if is_concrete((lower, upper)):
         require(
-            np.isfinite(lower) & np.isfinite(upper),
+            np.isfinite(np.asarray(lower, float)) & np.isfinite(np.asarray(upper, float)),
             "lower and upper must be finite. For an infinite range, use expectation or importance.",
         )
         # Subtracted before rounding, so that a narrow box far from zero keeps its width.

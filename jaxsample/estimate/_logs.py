@@ -9,16 +9,22 @@ from jaxtyping import Array
 
 from jaxsample._core.arguments import as_real, is_concrete, require
 from jaxsample._core.platform import tuned_jit
+from jaxsample._core.rounding import spacing
 from jaxsample._core.struct import Struct
 
 
 class Logs(Struct):
-    """In the padding, `values` and `log_ratios` are 0."""
+    """In the padding, `values` and `log_ratios` are 0.
+
+    Attributes:
+        rounding: how far rounding may have moved each log ratio.
+    """
 
     values: Array
     log_ratios: Array
     is_step: Array
     is_valid: Array
+    rounding: Array
 
 
 def as_logs(name: str, values: Any, new: Any, old: Any, lengths: Any, mask: Any) -> Logs:
@@ -84,6 +90,10 @@ def _clear(arrays: list[Array], is_step: Array, fits: Array) -> tuple[Logs, Arra
     dtype = jnp.result_type(values, new, old)
     log_ratios = jnp.where(is_step, new - lax.stop_gradient(old), 0).astype(dtype)
     logs = Logs(
-        jnp.where(is_step, values, 0).astype(dtype), log_ratios, is_step, fits & ~faults.any()
+        jnp.where(is_step, values, 0).astype(dtype),
+        log_ratios,
+        is_step,
+        fits & ~faults.any(),
+        jnp.where(is_step, spacing(abs(lax.stop_gradient(old))), 0),
     )
     return logs, faults

@@ -61,6 +61,11 @@ class RunningMoments(Struct):
         return self.high + self.low
 
     @property
+    def is_constant(self) -> Array:
+        """The rounding of the mean can leave a trace of spread, far below one float's step."""
+        return self.sd <= 0.01 * np.finfo(self.sd.dtype).eps * abs(self.mean)
+
+    @property
     def peak_share(self) -> Array:
         """The share of the variance that comes from one value."""
         return jnp.where(self.sd > 0, (self.peak / self.sd) ** 2 / self.mass, 0)

@@ -11,13 +11,16 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxsample._core.arguments import as_choice, as_real, require
 from jaxsample._core.names import Name
 from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import announce, doubtful, invalid
+from jaxsample._core.problems import Problem, doubtful, invalid
+from jaxsample._core.rerun import turns_to_float64
+from jaxsample._core.rounding import imprecise
 from jaxsample._core.struct import static
 from jaxsample.estimate._logs import Logs, as_logs
 from jaxsample.estimate._moments import RunningMoments, rounding_error, standard_error
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._verdict import (
     blanked_if_invalid,
+    never_varied,
     tail_problems,
     tail_shape,
     value_problems,
@@ -30,6 +33,7 @@ _ADVICE = "The policies differ too much for these logs; try a weighted method, o
 _FEWEST_TRAJECTORIES = 4
 # The mean weight is 1 in expectation. It is low by this many standard errors only if mass is lost.
 _LOST_MASS_Z = 6
+_FINE_RATIO = 1e-3
 
 
 class PolicyEstimate(Estimate):
@@ -51,6 +55,7 @@ class PolicyEstimate(Estimate):
         return [*bias, f"ESS {self.ess:,.0f}", f"Pareto k {self.pareto_k:.2f}"]
 
 
+@turns_to_float64
 def off_policy(
     rewards: Any,
     log_prob_new: Any,
@@ -91,15 +96,14 @@ def off_policy(
             f"rewards must be shaped trajectory x step, with {_FEWEST_TRAJECTORIES} or more "
             f"trajectories; got {logs.values.shape}. For single decisions, pass rewards[:, None]."
         )
-    estimate = _evaluate(logs, discount, clip, method)
-    announce(estimate)
-    return estimate
+    return _evaluate(logs, discount, clip, method)
 
 
 @tuned_jit(static_argnums=3)
 def _evaluate(logs: Logs, discount: Array, clip: Array | None, method: str) -> PolicyEstimate:
     count = len(logs.values)
     rewards = logs.values * discount ** jnp.maximum(jnp.cumsum(logs.is_step, 1) - 1, 0)
+    returns, sizes = lax.stop_gradient((rewards.sum(1), abs(rewards).sum(1)))
     raw = jnp.cumsum(logs.log_ratios, 1)
     if "per_decision" not in method:
         rewards, raw = rewards.sum(1, keepdims=True), raw[:, -1:]
@@ -120,12 +124,16 @@ def _evaluate(logs: Logs, discount: Array, clip: Array | None, method: str) -> P
     name = Name("the weighted return")
     is_valid = logs.is_valid & (discount >= 0) & (discount <= 1) & (clip is None or clip >= 1)
     is_empty = (log_weights[:, 0] == -np.inf).all()
+    is_zero = (terms == 0).all()[None]
+    is_constant = is_zero | ((returns == returns[0]).all() & (sampling <= rounding))
     checks = (
         invalid(~is_valid, "A logged step or a setting is bad. Call it outside jit to see which."),
         invalid(
             is_empty, "All weights are zero: the new policy would follow no logged trajectory."
         ),
-        *value_problems(value, stderr, (terms == 0).all()[None], lambda _: name),
+        *value_problems(value, stderr, abs(terms).max()[None], lambda _: name),
+        *never_varied(is_constant, is_zero, np.True_, lambda _: name),
+        _coarse_logs(logs, influences, sizes, last, stderr[0]),
         *tail_problems(k, share, count, lambda _: name, _ADVICE),
         _lost_mass(lax.stop_gradient(raw[:, -1])),
     )
@@ -157,6 +165,20 @@ def _self_normalised(
     weights = len(rewards) * is_alive * jax.nn.softmax(jnp.where(is_alive, log_weights, 0), axis=0)
     means = (weights * rewards).mean(0)
     return (weights * rewards).sum(1), (weights * (rewards - means)).sum(1)
+
+
+def _coarse_logs(
+    logs: Logs, influences: Array, sizes: Array, log_weights: Array, stderr: Array
+) -> Problem:
+    """`sizes` are the sums of the sizes of each trajectory's rewards, which may cancel."""
+    of_ratios = jnp.linalg.norm(logs.rounding, axis=1)
+    of_ratios = jnp.where(of_ratios > _FINE_RATIO, of_ratios, 0) * abs(influences)
+    of_rewards = np.finfo(sizes.dtype).eps / 4 * jax.nn.softmax(log_weights) @ sizes
+    return imprecise(
+        lax.stop_gradient(of_ratios.mean() + of_rewards) > stderr,
+        "The logged log probabilities or rewards are so large that rounding changes the result.",
+        "Drop the terms that cancel",
+    )
 
 
 def _lost_mass(log_weights: Float[Array, " n"]) -> Any:

@@ -1,5 +1,6 @@
 """An estimate with its standard error."""
 
+import dataclasses
 from statistics import NormalDist
 from typing import Any
 
@@ -8,6 +9,8 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.names import named_leaves
 from jaxsample._core.problems import Checked
+from jaxsample._core.rerun import float64_note
+from jaxsample._core.struct import static
 from jaxsample._core.table import format_elements
 
 
@@ -17,11 +20,14 @@ class Estimate(Checked):
         value: shaped like the function's output.
         stderr: shaped the same. It includes the rounding that no number of samples removes.
         num_samples: how many were used, as a float, since it may pass 2**31.
+        float64_reason: why the call turned to float64, or None. Its arrays are then NumPy's.
     """
 
     value: PyTree
     stderr: PyTree
     num_samples: Array
+    _: dataclasses.KW_ONLY
+    float64_reason: str | None = static(default=None)
 
     def interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
         """The ends of a confidence interval, from the normal approximation."""
@@ -36,7 +42,8 @@ class Estimate(Checked):
             named_leaves({"f": jax.device_get(tree)}) for tree in (self.value, self.stderr)
         )
         table = format_elements({"value": (values, ".7g"), "stderr": (errors, ".2g")})
-        return ", ".join([f"{self.num_samples:,.0f} samples", *self._figures()]) + f"\n{table}"
+        figures = ", ".join([f"{self.num_samples:,.0f} samples", *self._figures()])
+        return f"{figures}\n{table}" + float64_note(self.float64_reason)
 
     def _figures(self) -> list[Any]:
         return []

@@ -15,8 +15,10 @@ from jaxsample._core.devices import MeshLike, as_devices
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.mesh_calls import takes_mesh
 from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import announce, invalid
+from jaxsample._core.problems import Problem, invalid
+from jaxsample._core.rerun import turns_to_float64
 from jaxsample._core.struct import Struct, static
+from jaxsample.direct._rounded_draws import Watched, num_watched
 from jaxsample.estimate._expectation import as_sampler
 from jaxsample.estimate._integrand import Integrand, as_integrand
 from jaxsample.estimate._moments import RunningMoments, rounding_error, standard_error
@@ -26,13 +28,18 @@ from jaxsample.estimate._verdict import (
     blanked_if_invalid,
     few_draws,
     is_beyond_chance,
+    never_varied,
+    tail_problems,
+    tail_shape,
     value_problems,
 )
+from jaxsample.estimate._watch import first_draws, no_draws, with_rounding_checked
 from jaxsample.random._draws import draw_batch, trace_sampler
 from jaxsample.weights._shares import MOST_SLOTS, Shares
 
 _FEWEST_PER_STRATUM = 4
 _PILOT_SHARE = 0.1
+_MOST_WATCHED = 2**17
 # Kept proportional, in case the pilot has missed where a stratum varies.
 _DEFENSIVE_SHARE = 0.1
 _ADVICE = "Split the stratum in which it varies most."
@@ -50,6 +57,7 @@ class StratifiedEstimate(Estimate):
 
 
 @takes_mesh
+@turns_to_float64
 def stratified(
     key: Array,
     f: Callable[[Any], PyTree],
@@ -87,7 +95,9 @@ def stratified(
     devices = as_devices(mesh)
     width = min(widest_block(count, devices, sample, integrand.function), -(-count // len(shares)))
 
-    def estimate_with(key: Array, sizes: Array, total: int) -> tuple[StratifiedEstimate, Array]:
+    def estimate_with(
+        key: Array, sizes: Array, total: int
+    ) -> tuple[StratifiedEstimate, Watched, Array]:
         counts = _allocate(sizes, total)
         return run(_Strata(key, integrand, sample, shares, counts, total, width), devices, progress)
 
@@ -95,9 +105,9 @@ def stratified(
     pilot_count, sizes = max(fewest, int(_PILOT_SHARE * count)) * has_pilot, shares
     if has_pilot:
         # Its draws are not reused: they chose the counts, and so would bias the means.
-        _, sizes = estimate_with(pilot_key, jnp.ones_like(shares), pilot_count)
-    estimate, _ = estimate_with(key, sizes, count - pilot_count)
-    announce(estimate)
+        *_, sizes = estimate_with(pilot_key, jnp.ones_like(shares), pilot_count)
+    estimate, watched, _ = estimate_with(key, sizes, count - pilot_count)
+    estimate = with_rounding_checked(estimate, watched)
     return estimate.replace(num_samples=estimate.num_samples + pilot_count)
 
 
@@ -123,8 +133,23 @@ def _allocate(sizes: Float[Array, " strata"], total: int) -> Int[Array, " strata
     return _FEWEST_PER_STRATUM + jnp.diff(rounded, prepend=0)
 
 
+class _State(Struct):
+    """Leaves lead with the stratum."""
+
+    moments: RunningMoments
+    largest: Float[Array, "strata output lane"]
+    draws: PyTree
+    has_draws: Array
+
+    def combined(self) -> "_State":
+        """Each stratum's draws come from a device that had one of its blocks."""
+        strata, device = jnp.arange(len(self.has_draws)), self.has_draws.argmax(1)
+        draws = jax.tree.map(lambda leaf: leaf[strata, ..., device], self.draws)
+        return _State(self.moments.combined(), self.largest.max(-1), draws, self.has_draws.any(1))
+
+
 class _Strata(Struct):
-    """Each block belongs to one stratum. The state is each stratum's moments."""
+    """Each block belongs to one stratum."""
 
     key: Array
     f: Integrand
@@ -139,10 +164,19 @@ class _Strata(Struct):
     def num_blocks(self) -> int:
         return self.num_samples // self.width + len(self.counts)
 
-    def start(self) -> RunningMoments:
-        return RunningMoments.empty((len(self.counts), self.f.size), self.f.dtype)
+    def start(self) -> _State:
+        size = len(self.counts)
+        count = min(
+            num_watched(self.num_samples // size, self.width),
+            max(_MOST_WATCHED // size, _FEWEST_PER_STRATUM),
+        )
+        moments = RunningMoments.empty((size, self.f.size), self.f.dtype)
+        largest = jnp.zeros((size, self.f.size, count), self.f.dtype)
+        return _State(
+            moments, largest, no_draws(self.sample.output, size, count), jnp.zeros(size, bool)
+        )
 
-    def add(self, moments: RunningMoments, block: Array) -> RunningMoments:
+    def add(self, state: _State, block: Array) -> _State:
         num_blocks = -(-self.counts // self.width)
         ends = jnp.cumsum(num_blocks)
         stratum = jnp.minimum(jnp.searchsorted(ends, block, side="right"), len(ends) - 1).astype(
@@ -154,16 +188,22 @@ class _Strata(Struct):
             lambda key: self.sample(key, stratum), random.fold_in(self.key, block), self.width
         )
         values = jnp.where(weights > 0, self.f(points), 0)
-        merged = jax.tree.map(lambda leaf: leaf[stratum], moments).merged(
+        merged = jax.tree.map(lambda leaf: leaf[stratum], state.moments).merged(
             RunningMoments.of(values, weights)
         )
-        return jax.tree.map(lambda leaf, new: leaf.at[stratum].set(new), moments, merged)
+        draws = jax.tree.map(lambda leaf: leaf[0], first_draws(points, state.draws))
+        lanes = state.largest.shape[-1]
+        sizes = jnp.pad(abs(lax.stop_gradient(values)), ((0, 0), (0, -self.width % lanes)))
+        largest = jnp.maximum(state.largest[stratum], sizes.reshape(len(sizes), -1, lanes).max(1))
+        row = _State(merged, largest, draws, jnp.array(True))
+        return jax.tree.map(lambda leaf, new: leaf.at[stratum].set(new), state, row)
 
     def is_done(self, state: PyTree) -> Array:
         return jnp.zeros((), bool)
 
-    def finish(self, moments: RunningMoments) -> tuple[StratifiedEstimate, Array]:
-        """The estimate, and the shares of the draws that its spreads call for."""
+    def finish(self, state: _State) -> tuple[StratifiedEstimate, Watched, Array]:
+        """The estimate, some draws, and the shares of the draws that its spreads call for."""
+        moments = state.moments
         shares = (self.shares / self.shares.sum())[:, None].astype(self.f.dtype)
         value = (shares * moments.mean).sum(0)
         fixed = lax.stop_gradient(shares)
@@ -174,19 +214,33 @@ class _Strata(Struct):
         # Each stratum is judged on its own count, if it gives a good part of the error.
         matters = errors > jnp.maximum(sampling / 3, rounding)
         share = moments.peak_share * (matters & is_beyond_chance(moments.peak_share, moments.mass))
-        is_zero = ((moments.mean == 0) & (moments.sd == 0)).all(0)
+        # Strata that each have a value of their own may well have been chosen so.
+        is_constant = (moments.is_constant & (moments.mean == moments.mean[0])).all(0)
+        is_constant &= self.f.may_vary(self.sample)
         checks = (
             invalid(
                 ~_is_distribution(self.shares), "probabilities must be positive and add up to 1."
             ),
-            *value_problems(value, stderr, is_zero, self.f.label),
+            *value_problems(value, stderr, (abs(moments.mean) + moments.peak).max(0), self.f.label),
+            *never_varied(is_constant, moments.mean[0] == 0, ~self.f.is_discrete, self.f.label),
             few_draws(share.max(0), self.f.label, _ADVICE),
+            self._heavy_tail(state, errors, matters),
         )
+        watched = Watched(state.draws, fixed[:, 0], self.sample, self.f, stderr)
         value, stderr, means = map(self.f.unflatten, (value, stderr, moments.mean))
         estimate = StratifiedEstimate(
             checks, value, stderr, jnp.asarray(float(self.num_samples)), self.counts, means
         )
-        return blanked_if_invalid(estimate), _neyman_shares(fixed, moments.sd)
+        return blanked_if_invalid(estimate), watched, _neyman_shares(fixed, moments.sd)
+
+    def _heavy_tail(self, state: _State, errors: Array, matters: Array) -> Problem:
+        """For each output, in the stratum that gives most of its error."""
+        worst = errors.argmax(0), jnp.arange(self.f.size)
+        mass, lanes = state.moments.mass[worst], state.largest.shape[-1]
+        k = tail_shape(state.largest[worst], lanes)
+        # The fit is to the top fifth of the lanes at most.
+        share = state.moments.peak_share[worst] * (matters[worst] & (2 * mass >= lanes))
+        return tail_problems(k, share, mass, self.f.label, _ADVICE)[0]
 
 
 def _neyman_shares(shares: Float[Array, "strata 1"], sd: Float[Array, "strata output"]) -> Array:

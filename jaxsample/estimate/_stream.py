@@ -16,6 +16,7 @@ from jaxsample._core.functions import TracedFunction
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.platform import is_bare, tuned_jit
 from jaxsample._core.problems import Problem, doubtful
+from jaxsample._core.rounding import imprecise
 from jaxsample._core.struct import Struct
 from jaxsample.estimate._spread import Spread
 
@@ -69,14 +70,18 @@ class Tolerance(Struct):
         # A stderr of zero means that nothing has been hit yet.
         return ((stderr <= self._limit(value)) & (stderr > 0)).all()
 
-    def problem(self, value: Array, stderr: Array) -> Problem:
-        worst = jnp.argmax(stderr / self._limit(value))
+    def problems(self, value: Array, stderr: Array) -> tuple[Problem, Problem]:
+        limit = self._limit(value)
+        worst = jnp.argmax(stderr / limit)
+        is_too_fine = (stderr > limit) & (limit < 2 * np.finfo(value.dtype).eps * jnp.abs(value))
         return doubtful(
-            (stderr > self._limit(value)).any(),
+            (stderr > limit).any() & ~is_too_fine.any(),
             "All of num_samples left stderr at {stderr:.2g}, against a tolerance of {limit:.2g}. "
-            "Allow more samples, or, near 1e-7 of the value, turn on float64.",
+            "Allow more samples.",
             stderr=stderr[worst],
-            limit=self._limit(value)[worst],
+            limit=limit[worst],
+        ), imprecise(
+            is_too_fine.any(), "The tolerance is finer than the rounding of the value.", "Raise it"
         )
 
     def _limit(self, value: Array) -> Array:

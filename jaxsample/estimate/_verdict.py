@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxsample._core.fusion import top_k
 from jaxsample._core.problems import Problem, blank_if, doubtful, invalid, is_invalid
+from jaxsample._core.rounding import USE_FLOAT64, imprecise
 from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS, fit_tail, tail_length
 from jaxsample.estimate._result import Estimate
 
@@ -24,6 +25,7 @@ _HEAVY_SHARE = 0.02
 _DOMINANT_SHARE = 0.25
 # Among few draws the largest has a large share by chance: up to about this over their number.
 _CHANCE_SHARE = 50
+_UNDERFLOW_MARGIN = 1e6
 
 
 def tail_shape(largest: Float[Array, "term lane"], num_samples: int) -> Float[Array, " term"]:
@@ -42,10 +44,7 @@ def tail_problems(
     advice: str,
 ) -> tuple[Problem, ...]:
     """`share` is that of each term's variance which comes from its most extreme draw."""
-    chance = _CHANCE_SHARE / num_samples
-    is_heavy = (k > _HEAVY_K) & (
-        share > jnp.maximum(_HEAVY_SHARE, jnp.minimum(chance, _DOMINANT_SHARE))
-    )
+    is_heavy = (k > _HEAVY_K) & is_large_share(share, num_samples)
     is_dominated = is_beyond_chance(share, num_samples) & ~is_heavy.any()
     heavy = jnp.argmax(is_heavy)
     return (
@@ -58,6 +57,11 @@ def tail_problems(
         ),
         few_draws(jnp.where(is_dominated, share, 0), name_of, advice),
     )
+
+
+def is_large_share(share: Array, num_samples: Any) -> Array:
+    chance = _CHANCE_SHARE / num_samples
+    return share > jnp.maximum(_HEAVY_SHARE, jnp.minimum(chance, _DOMINANT_SHARE))
 
 
 def is_beyond_chance(share: Array, num_samples: Any) -> Array:
@@ -80,32 +84,58 @@ def few_draws(
 def value_problems(
     value: Float[Array, " output"],
     stderr: Float[Array, " output"],
-    is_all_zero: Bool[Array, " output"],
+    largest: Float[Array, " output"],
     name_of: Callable[[Array], Any],
 ) -> tuple[Problem, ...]:
+    """`largest` is the largest size of a term."""
     is_broken = ~(jnp.isfinite(value) & jnp.isfinite(stderr))
+    is_tiny = (largest > 0) & (largest < _UNDERFLOW_MARGIN * np.finfo(largest.dtype).tiny)
     return (
         invalid(
             is_broken.any(),
             "{name} was NaN or infinite at some draw, or its sum overflowed. Check it at the edges "
-            "of its domain, or rescale it.",
+            "of its domain, onto which draws may be rounded, or rescale it.",
             name=name_of(jnp.argmax(is_broken)),
-        ),
-        doubtful(
-            (is_all_zero & ~is_broken).any(),
-            "{name} was zero at every draw, so its stderr of 0 means nothing. For a rare event, "
-            "use importance with a proposal that reaches it.",
-            name=name_of(jnp.argmax(is_all_zero)),
+        ).replace(rounding="{name} was NaN or infinite at some draw, or its sum overflowed."),
+        imprecise(
+            is_tiny.any(),
+            "The terms of {name} are so small that some underflow.",
+            "Rescale it",
+            name=name_of(jnp.argmax(is_tiny)),
         ),
     )
 
 
-def never_varied(is_constant: Bool[Array, " output"], name_of: Callable[[Array], Any]) -> Problem:
-    return doubtful(
-        is_constant.any(),
-        "{name} was the same at every draw, so its stderr means nothing. If the other outcome is "
-        "rare, estimate that with importance.",
-        name=name_of(jnp.argmax(is_constant)),
+def never_varied(
+    is_constant: Bool[Array, " output"],
+    is_zero: Bool[Array, " output"],
+    may_be_rounded: Any,
+    name_of: Callable[[Array], Any],
+) -> tuple[Problem, ...]:
+    """For the outputs that `may_be_rounded`, float64 may show what float32 hid."""
+
+    def problems(is_hit: Array) -> tuple[Problem, Problem]:
+        return (
+            doubtful(
+                (is_hit & is_zero).any(),
+                "{name} was zero at every draw, so its stderr of 0 means nothing. For a rare "
+                "event, use importance with a proposal that reaches it.",
+                name=name_of(jnp.argmax(is_hit & is_zero)),
+            ),
+            doubtful(
+                (is_hit & ~is_zero).any(),
+                "{name} was the same at every draw, so its stderr means nothing. If the other "
+                "outcome is rare, estimate that with importance.",
+                name=name_of(jnp.argmax(is_hit & ~is_zero)),
+            ),
+        )
+
+    cure = (
+        "" if jax.enable_x64.value else f" If rounding hides its changes, rescale it, {USE_FLOAT64}"
+    )
+    return *problems(is_constant & ~may_be_rounded), *(
+        each.replace(message=each.message + cure, rounding="{name} never varied in float32.")
+        for each in problems(is_constant & may_be_rounded)
     )
 
 

@@ -132,11 +132,16 @@ def test_a_function_that_is_no_density_is_refused(function, message):
 
 
 @pytest.mark.slow(optimised=False)
-def test_what_float32_cannot_resolve_is_doubtful():
-    with pytest.warns(js.SamplingWarning, match="largest at x = 0.99999"):
-        js.direct.from_density(lambda x: -0.5 * jnp.log(x * (1 - x)), 0, 1)
-    with pytest.warns(js.SamplingWarning, match="Drop its constant terms"):
-        js.direct.from_density(lambda x: -(x**2) / 2 - 1e8)
+def test_what_float32_cannot_resolve_turns_to_float64_or_is_doubtful():
+    def arcsine():
+        return js.direct.from_density(lambda x: -0.5 * jnp.log(x * (1 - x)), 0, 1)
+
+    assert "largest at x = 0.99999" in jax.jit(arcsine)().problems[0]
+    np.testing.assert_allclose(1 - arcsine().quantile(1 - 1e-4), (np.pi * 5e-5) ** 2, rtol=0.01)
+    sampler = js.direct.from_density(lambda x: -(x**2) / 2 - 1e8)
+    assert "log density is about" in repr(sampler)
+    for sample in (sampler.sample, jax.jit(sampler.sample, static_argnums=1)):
+        assert_follows(sample(KEY, 10_000), stats.norm)
 
 
 def test_under_vmap_each_sampler_has_its_own_verdict():

@@ -6,6 +6,7 @@ import pytest
 from scipy import special, stats
 
 import jaxsample as js
+from tests.estimate.coverage import near_one
 from tests.helpers import KEY, assert_follows, assert_frequencies, assert_moments, standard_normal
 
 N = 100_000
@@ -135,3 +136,10 @@ def test_bad_arguments_are_named():
         js.direct.rejection(KEY, standard_normal, CAUCHY, 10, np.inf)
     with pytest.raises(ValueError, match="must return a scalar"):
         js.direct.rejection(KEY, lambda x: x * np.ones(2), CAUCHY, 10)
+
+
+@pytest.mark.slow(optimised=False)
+def test_draws_that_pile_up_at_a_bound_turn_to_float64():
+    result = js.direct.rejection(KEY, *(near_one(power) for power in (0.3, 0.1)), 20_000)
+    assert "nearer to a bound" in repr(result)
+    assert_follows((1 - result.samples) ** 0.3, stats.uniform)

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tests.helpers import KEY
@@ -6,9 +7,22 @@ from tests.helpers import KEY
 RUNS = 1000
 
 
-def repeat(estimate):
-    """`estimate(key)` for a thousand keys."""
-    return jax.jit(lambda keys: jax.lax.map(estimate, keys))(jax.random.split(KEY, RUNS))
+def near_one(power):
+    """Beta(1, power), clipped as NumPyro clips it. It compiles much sooner than NumPyro's."""
+
+    def sample(key):
+        x = 1 - jax.random.uniform(key) ** (1 / power)
+        return jnp.minimum(x, 1 - jnp.finfo(x.dtype).eps)
+
+    def log_prob(x):
+        return jnp.where((x >= 0) & (x < 1), jnp.log(power) + (power - 1) * jnp.log1p(-x), -np.inf)
+
+    return sample, log_prob
+
+
+def repeat(estimate, runs=RUNS):
+    """`estimate(key)` for many keys."""
+    return jax.jit(lambda keys: jax.lax.map(estimate, keys))(jax.random.split(KEY, runs))
 
 
 def assert_covers(results, truth, most=0.98, alarms=0.02):

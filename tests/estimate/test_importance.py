@@ -51,6 +51,7 @@ def test_a_rare_event_is_right_and_ok_though_its_weights_are_wild():
     np.testing.assert_allclose(result.value, 9.866e-10, rtol=0.01)
     assert result.ok
     assert result.ess < 1000
+    assert result.log_normalizer_stderr == np.inf
     with pytest.warns(js.SamplingWarning, match="The tail of the weights is heavy"):
         js.estimate.importance(KEY, lambda z: z > 6, NORMAL, dist.Normal(6.0, 1.0), 10**6, True)
 
@@ -115,11 +116,6 @@ def test_a_proposal_must_cover_the_target_where_f_is_not_zero():
     assert abs(result.value - stats.norm.sf(3)) < 4 * result.stderr
     with pytest.warns(js.SamplingWarning, match="mass outside the proposal's support"):
         js.estimate.importance(KEY, lambda z: z > 2, NORMAL, tail, 10**5)
-
-
-def test_a_large_constant_in_the_log_target_is_doubtful():
-    with pytest.warns(js.SamplingWarning, match="Drop its constant terms"):
-        js.estimate.importance(KEY, jnp.square, lambda x: standard_normal(x) - 1e8, WIDE, 1000)
 
 
 @pytest.mark.parametrize(

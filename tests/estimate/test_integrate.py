@@ -136,8 +136,6 @@ def test_error_bars_that_do_not_hold_are_doubtful():
     assert np.mean(~results.ok) > 0.9
     with pytest.warns(js.SamplingWarning, match=r"f\[1\] was zero at every draw"):
         js.estimate.integrate(KEY, lambda x: x < jnp.array([0.5, 1e-9]), 0, 1, 1000)
-    with pytest.warns(js.SamplingWarning, match="narrow for its distance from zero"):
-        js.estimate.integrate(KEY, jnp.sin, 1e6, 1e6 + 1, 1000)
 
 
 def test_a_single_hit_is_doubtful():
@@ -150,7 +148,7 @@ def test_invalid_results_raise_or_give_nan():
     with pytest.raises(js.SamplingError, match="NaN or infinite"):
         js.estimate.integrate(KEY, lambda x: jnp.sqrt(x - 1e-4), 0, 1, 10**6)
     with pytest.raises(js.SamplingError, match="volume is outside the range"):
-        js.estimate.integrate(KEY, jnp.sum, np.zeros(100), 0.1, 100)
+        js.estimate.integrate(KEY, jnp.sum, np.zeros(100), 1e-4, 100)
     results = jax.vmap(lambda upper: js.estimate.integrate(KEY, jnp.exp, 0, upper, 100))(
         jnp.array([1, -1.0])
     )

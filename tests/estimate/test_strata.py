@@ -78,3 +78,11 @@ def test_a_stratum_whose_error_rests_on_one_draw_is_doubtful():
     strata = [dist.Cauchy(0.0, 1.0), dist.Normal(0.0, 1.0)]
     with pytest.warns(js.SamplingWarning, match="One draw gives"):
         js.estimate.stratified(KEY, lambda x: x**4, strata, [0.999, 0.001], 4000)
+
+
+def test_a_stratum_with_a_heavy_tail_is_doubtful():
+    def pareto(key, stratum):
+        return jax.random.uniform(key) ** (-0.75 * stratum)
+
+    runs = repeat(lambda key: js.estimate.stratified(key, jnp.abs, pareto, [0.5, 0.5], 8000))
+    assert np.mean(~runs.ok) > 0.9
