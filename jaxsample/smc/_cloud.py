@@ -97,4 +97,5 @@ def pick_across(devices: Devices, cloud: PyTree, indices: Int[Array, " n"]) -> P
 
 
 def particles_first(cloud: PyTree, axis: int = 0) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, axis), cloud)
+    # NumPy's function keeps the kind of array, and so does not round a float64 result.
+    return jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, axis), cloud)

@@ -17,6 +17,7 @@ from jaxsample._core.struct import Struct
 from jaxsample._core.trees import take
 
 _FEWEST_FAMILIES = 8
+_HIDDEN_VARIANCE = 100
 
 
 class Evidence(Struct):
@@ -38,7 +39,10 @@ class Evidence(Struct):
 
     def lineage(self, log_weights: Array, ancestors: Int[Array, " n"]) -> tuple[Array, Array]:
         """The banked variance and the families after resampling."""
-        variance = self._variance_of_families(log_weights)
+        return self.regrouped(self.variance_of_families(log_weights), ancestors)
+
+    def regrouped(self, variance: Array, ancestors: Int[Array, " n"]) -> tuple[Array, Array]:
+        """`lineage`, from the variance of the families."""
         is_spent = variance > 1 / _FEWEST_FAMILIES
         founders = lax.iota(np.int32, len(ancestors))
         return (
@@ -47,9 +51,20 @@ class Evidence(Struct):
         )
 
     def stderr(self, log_weights: Float[Array, " n"]) -> Float[Array, ""]:
-        return jnp.sqrt(self.banked_variance + self._variance_of_families(log_weights))
+        return jnp.sqrt(self.banked_variance + self.variance_of_families(log_weights))
 
-    def _variance_of_families(self, log_weights: Float[Array, " n"]) -> Float[Array, ""]:
+    def error_of_log(self, variance: Array, num_rounds: Array) -> Array:
+        """The root mean square error of the log evidence, from all the families' variance.
+
+        New families start out related, which hides more variance the sooner they are founded; the
+        factor was fitted against Kalman filters. The log of an unbiased estimate is also too low,
+        by half its variance.
+        """
+        banked = self.banked_variance
+        variance += banked * jnp.sqrt(_HIDDEN_VARIANCE * banked / jnp.maximum(num_rounds, 1))
+        return jnp.sqrt(variance + variance**2 / 4)
+
+    def variance_of_families(self, log_weights: Float[Array, " n"]) -> Float[Array, ""]:
         weights = jnp.exp(lax.stop_gradient(log_weights))
         totals = (
             jnp.zeros_like(weights)

@@ -13,7 +13,9 @@ from jaxsample._core.trees import all_finite
 from jaxsample.smc._cloud import Weighing
 
 IMPOSSIBLE, UNDEFINED, INFINITE, SPENT, SOME_NANS, COARSE, COLLAPSED, NOT_FINITE = range(1, 9)
+BEHIND, CLUMPED = 9, 10
 _INVALID = (IMPOSSIBLE, UNDEFINED, INFINITE)
+_TOO_LARGE = "At step {step}, the log likelihood is too large to tell particles apart."
 _SKIP = "If it is an outlier, set it to NaN, or give the likelihood heavier tails"
 
 
@@ -31,6 +33,12 @@ class Faulty(RowChecked):
         COLLAPSED: "Almost no particle can explain the observation: a few hold all the weight. "
         f"{_SKIP}; otherwise use more particles or a guided proposal.",
         NOT_FINITE: "A particle with weight holds NaN or inf. Check the transition and the input.",
+        BEHIND: "The particles have fallen behind the data, which move further than the transition "
+        "expects. The means lag, and the evidence is too low by more than its stderr. Give the "
+        "transition more noise or heavier tails; more particles help little.",
+        CLUMPED: "The transition hardly changes part of the state, and resampling has left it in a "
+        "few clumps, so its mean, its variance and the evidence are unreliable. Give it more "
+        "noise, or use more particles.",
     }
 
 
@@ -39,7 +47,9 @@ def fewest_effective(size: int) -> float:
     return min(10.0, 1 + size / 200) if size > 1 else 0.0
 
 
-def fault_of(weighing: Weighing, mean: PyTree, was_valid: Array) -> Int[Array, ""]:
+def fault_of(
+    weighing: Weighing, mean: PyTree, was_valid: Array, is_behind: Array, is_clumped: Array
+) -> Int[Array, ""]:
     has_nans, is_empty = weighing.has_nans, weighing.log_total == -jnp.inf
     by_urgency = {
         SPENT: ~was_valid,
@@ -50,6 +60,8 @@ def fault_of(weighing: Weighing, mean: PyTree, was_valid: Array) -> Int[Array, "
         COARSE: spacing(jnp.abs(jax.lax.stop_gradient(weighing.log_total))) > COARSEST_LOG_DENSITY,
         COLLAPSED: weighing.ess < fewest_effective(len(weighing.relative)),
         NOT_FINITE: ~all_finite(mean),
+        BEHIND: is_behind,
+        CLUMPED: is_clumped,
     }
     return first_fault(*(fault_if(occurred, code) for code, occurred in by_urgency.items()))
 
@@ -67,6 +79,6 @@ def problems_of(faults: Int[Array, " steps"]) -> tuple[Problem, ...]:
             "At step {step} ({count} in all): " + Faulty.MESSAGES[code],
             step=first,
             count=count,
-        )
+        ).replace(rounding=_TOO_LARGE if code == COARSE else None)
         for code, first, count in zip(codes, firsts, counts, strict=True)
     )

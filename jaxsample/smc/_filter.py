@@ -26,7 +26,9 @@ from jaxsample.random._draws import draw_batch
 from jaxsample.smc._cloud import Weighing, ancestors_of, particles_first, pick_across
 from jaxsample.smc._evidence import Evidence
 from jaxsample.smc._faults import Faulty, fault_of
+from jaxsample.smc._lag import Lag
 from jaxsample.smc._model import StateSpaceModel, Steps, require_model, trace_initial, trace_steps
+from jaxsample.smc._stuck import is_clumped
 from jaxsample.weights._shares import MOST_SLOTS
 
 # Copies of the particles, and single numbers for each, that a step holds at once.
@@ -44,6 +46,9 @@ class FilterState(Struct):
     evidence: Evidence
     time: Array
     devices: Devices
+    lag: Lag = None  # type: ignore[assignment]
+    # Whether it ended a series that ran in float64.
+    needs_float64: bool = static(default=False)
 
     @property
     def particles(self) -> PyTree:
@@ -123,6 +128,11 @@ class ParticleFilter(Struct):
                 "state must come from init or step; the order is step(key, observation, state). "
                 f"Got {type(state).__name__}."
             )
+        if state.needs_float64 and not jax.enable_x64.value:
+            raise ValueError(
+                "state comes from a run that needed float64. Go on from it inside "
+                "`with jax.enable_x64():`."
+            )
         y, u = as_data("observation", observation), as_data("input", input)
         steps = trace_steps(self.model, one_of(state.cloud), y, u)
         key, steps, share, y, u = state.devices.whole(
@@ -138,7 +148,7 @@ def advance(
     resample_key, move_key = random.split(key)
     steps, size = with_fast_functions(steps), len(state.raw_log_weights)
     is_due = (state.ess < resample_below * size) | ((resample_below >= 1) & (state.time > 0))
-    state, ancestors = _resampled_if(is_due, resample_key, state)
+    state, ancestors, has_clumps = _resampled_if(is_due, resample_key, state)
     is_missing = _is_missing(y)
     cloud, log_ratios = _moved(move_key, steps, state, y, u, is_missing)
     cloud = state.devices.split(cloud)
@@ -151,7 +161,8 @@ def advance(
     weighing = Weighing.of(lax.cond(is_missing, lambda: state.log_weights, weighed))
     mean, variance = weighing.moments(cloud)
     is_valid = jnp.isfinite(weighing.log_total)
-    fault = fault_of(weighing, mean, was_valid=jnp.isfinite(state.log_total))
+    lag = state.lag.weighed(state.log_weights, weighing.relative)
+    fault = fault_of(weighing, mean, jnp.isfinite(state.log_total), lag.is_behind, has_clumps)
     log_likelihood = jnp.where(is_missing, 0, weighing.log_total)
     mean, variance, ess, log_likelihood = blank_if(
         ~is_valid, (mean, variance, weighing.ess, log_likelihood)
@@ -165,36 +176,45 @@ def advance(
         evidence,
         state.time + 1,
         state.devices,
+        lag,
     )
     info = FilterInfo(fault == 0, fault, mean, variance, ess, log_likelihood, is_due)
     return state.placed(), state.devices.whole(info), ancestors
 
 
-def _resampled_if(is_due: Array, key: Array, state: FilterState) -> tuple[FilterState, Array]:
+def _resampled_if(
+    is_due: Array, key: Array, state: FilterState
+) -> tuple[FilterState, Array, Array]:
+    """The state, each particle's ancestor, and whether resampling met a clumped cloud."""
     size, devices = len(state.raw_log_weights), state.devices
 
-    def choose(key: Array, log_weights: Array, evidence: Evidence) -> tuple[Array, ...]:
+    def choose(key: Array, log_weights: Array, ess: Array, evidence: Evidence, lag: Lag) -> Any:
         ancestors = ancestors_of(key, log_weights, size)
-        return ancestors, *evidence.lineage(log_weights, ancestors)
+        variance = evidence.variance_of_families(log_weights)
+        lag = lag.after_round(ess, evidence.banked_variance + variance)
+        lineage = evidence.regrouped(variance, ancestors)
+        return ancestors, *lineage, lag.resampled(log_weights, ess, ancestors)
 
     def resampled() -> tuple[Any, ...]:
         # Each device chooses all the ancestors, from all the weights.
-        weighed = devices.whole(lax.stop_gradient((key, state.log_weights, state.evidence)))
-        ancestors, banked, families = devices.whole(rarely(is_due, choose, *weighed))
+        weighed = key, state.log_weights, state.ess, state.evidence, state.lag
+        weighed = devices.whole(lax.stop_gradient(weighed))
+        ancestors, *lineage = devices.whole(rarely(is_due, choose, *weighed))
         equal = _zero_with_slope(pick_across(devices, state.log_weights, ancestors))
         log_total = jnp.full_like(state.log_total, np.log(size))
         cloud = pick_across(devices, state.cloud, ancestors)
-        return devices.split_where(size, (cloud, equal, log_total, banked, families, ancestors))
+        has_clumps = is_clumped(state.cloud)
+        return devices.split_where(size, (cloud, equal, log_total, *lineage, ancestors, has_clumps))
 
     evidence = state.evidence
     weighted = (state.cloud, state.raw_log_weights, state.log_total)
-    lineage = (evidence.banked_variance, evidence.families, lax.iota(np.int32, size))
-    cloud, log_weights, log_total, banked, families, ancestors = lax.cond(
-        is_due, resampled, lambda: (*weighted, *lineage)
+    lineage = (evidence.banked_variance, evidence.families, state.lag, lax.iota(np.int32, size))
+    cloud, log_weights, log_total, banked, families, lag, ancestors, has_clumps = lax.cond(
+        is_due, resampled, lambda: (*weighted, *lineage, jnp.array(False))
     )
     evidence = evidence.replace(banked_variance=banked, families=families)
     changes = {"cloud": cloud, "raw_log_weights": log_weights, "log_total": log_total}
-    return state.replace(**changes, evidence=evidence).placed(), ancestors
+    return state.replace(**changes, evidence=evidence, lag=lag).placed(), ancestors, has_clumps
 
 
 @jax.custom_jvp
@@ -247,6 +267,7 @@ def _init(key: Array, initial: TracedFunction, size: int, devices: Devices) -> F
         evidence=Evidence.start(size, dtype),
         time=jnp.zeros((), np.int32),
         devices=devices,
+        lag=Lag.start(size, dtype, devices),
     ).placed()
 
 

@@ -7,6 +7,7 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.names import named_leaves
 from jaxsample._core.problems import Checked
+from jaxsample._core.rerun import float64_note
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.table import format_elements
 from jaxsample.smc._cloud import particles_first
@@ -41,9 +42,11 @@ class FilterResult(Checked):
         ess: of the weights, before any resampling.
         log_likelihoods: of each observation, given those before; 0 for a missing one.
         log_evidence: their sum. Its exponential is unbiased.
-        log_evidence_stderr: its Monte Carlo error, judged from this run alone.
+        log_evidence_stderr: its Monte Carlo error, judged from this run alone. It includes the
+            bias of the logarithm, which matters once it nears 1.
         state: the last particles, from which `ParticleFilter.step` can go on.
         history: None unless `keep_particles` was set.
+        float64_reason: why the run turned to float64, or None. Its arrays are then NumPy's.
     """
 
     mean: PyTree
@@ -56,13 +59,18 @@ class FilterResult(Checked):
     state: FilterState
     history: History | None
     num_particles: int = static()
+    float64_reason: str | None = static(default=None)
 
     def _facts(self) -> str:
         return (
-            f"{self.num_particles:,} particles x {len(self.ess):,} steps; log evidence "
-            f"{self.log_evidence:.3f} +- {self.log_evidence_stderr:.2g}; least ESS "
-            f"{np.asarray(self.ess).min():,.0f}\n"
-        ) + table_of_step("last", self.mean, self.variance, -1)
+            (
+                f"{self.num_particles:,} particles x {len(self.ess):,} steps; log evidence "
+                f"{self.log_evidence:.3f} +- {self.log_evidence_stderr:.2g}; least ESS "
+                f"{np.asarray(self.ess).min():,.0f}\n"
+            )
+            + table_of_step("last", self.mean, self.variance, -1)
+            + float64_note(self.float64_reason)
+        )
 
 
 def table_of_step(name: str, mean: PyTree, variance: PyTree, step: int) -> str:

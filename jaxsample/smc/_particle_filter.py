@@ -1,5 +1,6 @@
 """A particle filter over a whole series."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
@@ -9,20 +10,23 @@ from jaxsample._core.devices import MeshLike, as_devices
 from jaxsample._core.memory import require_room
 from jaxsample._core.mesh_calls import takes_mesh
 from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Problem, announce
+from jaxsample._core.problems import Problem, fault_if, first_fault
+from jaxsample._core.rerun import turns_to_float64
 from jaxsample._core.scan import scan_steps
-from jaxsample._core.series import as_series
+from jaxsample._core.series import as_series, require_exact_as_floats
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import num_bytes, one_of, one_step, read_row
 from jaxsample.smc._cloud import USUAL_PARTICLES
-from jaxsample.smc._faults import problems_of
+from jaxsample.smc._faults import BEHIND, problems_of
 from jaxsample.smc._filter import USUAL_THRESHOLD, FilterInfo, FilterState, ParticleFilter, advance
 from jaxsample.smc._filter_result import FilterResult, History
 from jaxsample.smc._model import StateSpaceModel, Steps, trace_log_transition, trace_steps
+from jaxsample.smc._precision import coarse_evidence, rough_likelihood
 from jaxsample.smc._stuck import stuck_problems
 
 
 @takes_mesh
+@turns_to_float64
 def particle_filter(
     key: Array,
     model: StateSpaceModel,
@@ -61,6 +65,7 @@ def particle_filter(
     keep_particles = as_flag("keep_particles", keep_particles)
     size = devices.round_up(USUAL_PARTICLES) if num_particles is None else num_particles
     online = ParticleFilter(model, size, resample_below, mesh=mesh)
+    require_exact_as_floats(observations=observations, inputs=inputs)
     observations, num_steps = as_series("observations", observations)
     inputs, _ = as_series("inputs", inputs, num_steps)
     state = first = online.init(random.fold_in(key, 0))
@@ -82,8 +87,9 @@ def particle_filter(
     checks, stderr = _judge(info.fault, state)
     trial_key = random.fold_in(key, num_steps + 1)
     stuck = stuck_problems(trial_key, steps.transition, first.cloud, state.cloud, inputs)
-    result = FilterResult(
-        checks=(*checks, *stuck),
+    rough = rough_likelihood(steps.log_likelihood, observations, inputs, info, state.cloud)
+    return FilterResult(
+        checks=(*checks, *stuck, rough),
         mean=info.mean,
         variance=info.variance,
         ess=info.ess,
@@ -91,12 +97,10 @@ def particle_filter(
         resampled=info.resampled,
         log_evidence=state.log_evidence,
         log_evidence_stderr=stderr,
-        state=state,
+        state=state.replace(needs_float64=jax.enable_x64.value),
         history=history,
         num_particles=online.num_particles,
     )
-    announce(result)
-    return result
 
 
 class _Series(Struct):
@@ -119,6 +123,13 @@ class _Series(Struct):
 
 @tuned_jit(runs_briefly=True)
 def _judge(faults: Array, state: FilterState) -> tuple[tuple[Problem, ...], Array]:
-    stderr = state.evidence.stderr(state.log_weights)
+    evidence = state.evidence
+    variance = evidence.banked_variance + evidence.variance_of_families(state.log_weights)
+    # The last round has not ended in a resampling.
+    lag = state.lag.after_round(state.ess, variance)
+    faults = faults.at[-1].set(first_fault(faults[-1], fault_if(lag.is_behind, BEHIND)))
+    stderr = evidence.error_of_log(variance, lag.num_rounds)
     stderr = jnp.where(jnp.isnan(state.log_evidence), jnp.nan, stderr)
-    return state.devices.whole((problems_of(faults), stderr))
+    return state.devices.whole(
+        ((*problems_of(faults), coarse_evidence(evidence.total, stderr)), stderr)
+    )

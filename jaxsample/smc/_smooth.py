@@ -5,6 +5,8 @@ its particle's own parent against a few others. That leaves the exact backward k
 and its cost does not depend on the number of particles (Dau and Chopin, 2023).
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key
 from jaxsample._core.distributions import nan_as_impossible
 from jaxsample._core.fast_functions import with_fast_functions
+from jaxsample._core.float64 import in_float64
 from jaxsample._core.fusion import stored
 from jaxsample._core.memory import require_room
 from jaxsample._core.platform import tuned_jit
@@ -27,6 +30,8 @@ from jaxsample._core.problems import (
     invalid,
     is_invalid,
 )
+from jaxsample._core.rerun import float64_note
+from jaxsample._core.struct import static
 from jaxsample._core.trees import count_rows, num_bytes, read_row, take
 from jaxsample.smc._cloud import Weighing, pick
 from jaxsample.smc._faults import fewest_effective
@@ -41,18 +46,24 @@ class Smoothing(Checked):
         paths: like one state, with every leaf path x step x ....
         mean, variance: over the paths, with one row for each step.
         ess: how many different particles the paths pass through at each step, in effect.
+        float64_reason: the filter's.
     """
 
     paths: PyTree
     mean: PyTree
     variance: PyTree
     ess: Array
+    float64_reason: str | None = static(default=None)
 
     def _facts(self) -> str:
         return (
-            f"{count_rows(self.paths):,} paths x {len(self.ess):,} steps; least ESS "
-            f"{np.asarray(self.ess).min():,.0f}\n"
-        ) + table_of_step("first", self.mean, self.variance, 0)
+            (
+                f"{count_rows(self.paths):,} paths x {len(self.ess):,} steps; least ESS "
+                f"{np.asarray(self.ess).min():,.0f}\n"
+            )
+            + table_of_step("first", self.mean, self.variance, 0)
+            + float64_note(self.float64_reason)
+        )
 
 
 def smooth(
@@ -81,7 +92,10 @@ def smooth(
     num_candidates = min(as_count("num_candidates", num_candidates, minimum=2), size)
     each = 2 * num_bytes(history.clouds) + num_candidates * num_bytes(filtered.state)
     require_room("The paths", num_paths * each // size, "Ask for fewer paths or candidates.")
-    result = _smooth(as_key(key), history, filtered.checks, num_paths, num_candidates)
+    run = functools.partial(
+        _smooth, as_key(key), history, filtered.checks, num_paths, num_candidates
+    )
+    result = run() if filtered.float64_reason is None else in_float64(run, filtered.float64_reason)
     announce(result)
     return result
 

@@ -95,8 +95,6 @@ def test_frames_lists_and_masked_arrays_are_arrays():
         ({"inputs": np.zeros(5)}, "one row for each of the 6 steps"),
         ({"observations": np.zeros((0, 2))}, "one or more"),
         ({"observations": ["1", "2"]}, "must hold numbers"),
-        ({"inputs": 1.25e9 + 0.1 * np.arange(6)}, "Subtract the first time stamp"),
-        ({"inputs": 1_250_000_000_000 + np.arange(6)}, "too large for int32"),
         ({"num_particles": 0}, "num_particles"),
         ({"resample_below": 50}, "at most 1"),
         ({"model": transition}, "StateSpaceModel"),
@@ -134,14 +132,17 @@ def test_a_fixed_parameter_is_reported_once_few_of_its_values_are_left():
         js.smc.particle_filter(KEY, model, observations, num_particles=2000)
 
 
-def test_moves_lost_in_rounding_are_reported_and_a_large_constant_is_not():
+def test_moves_lost_in_rounding_turn_to_float64_and_a_large_constant_does_not():
     def run(step):
         model = js.smc.StateSpaceModel(
             lambda key: 5.4e6, lambda key, x, u: x + u, lambda y, x, u: 0 * x
         )
         return js.smc.particle_filter(KEY, model, np.zeros(20), np.full(20, step))
 
-    assert run(0.0).ok
-    assert run(50.0).ok
-    with pytest.warns(js.SamplingWarning, match="lost in rounding"):
-        run(0.1)
+    assert run(0.0).float64_reason is None
+    assert run(50.0).float64_reason is None
+    # The first is lost, and the second is rounded to 0.5.
+    for step in (0.1, 0.7):
+        result = run(step)
+        assert "lost in rounding" in result.float64_reason
+        np.testing.assert_allclose(result.mean[-1] - 5.4e6, 19 * step, rtol=1e-6)
