@@ -119,7 +119,8 @@ def _in_tiles(
         moved, farthest, travel = carry
         # The last tile may overlap the one before, whose poses it then draws again.
         first = jnp.minimum(tile * width, size - width)
-        start = tuple(lax.dynamic_slice_in_dim(poses, first, width).T)
+        x, y, heading = lax.dynamic_slice_in_dim(poses, first, width).T
+        start = x, y, heading
         offsets = _offsets(random.fold_in(key, tile), change, start, controls, num_noises, paths)
         ends = jnp.stack([(a + b).T for a, b in zip(start, offsets, strict=True)], -1)
         return (
