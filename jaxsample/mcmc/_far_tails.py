@@ -20,6 +20,7 @@ from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.names import Label, Leaves, named_leaves
 from jaxsample._core.platform import is_bare, tuned_jit
 from jaxsample._core.problems import Problem, doubtful
+from jaxsample._core.trees import any_of
 from jaxsample.targets import Target
 
 # The range of the draws, in interquartile ranges, past which a tail is looked at. A normal's is 6.
@@ -27,6 +28,8 @@ _WIDEST_LIGHT = 20
 # Shares of the mass beyond every draw: one that is worth a new run, and one that is reported.
 _WORTH_CURING, _MOST_UNREACHED = 0.002, 0.005
 _NUM_LINES = 5
+# Past this power of the largest float, a position is taken to have run off.
+_RUNAWAY_POWER = 0.9
 # Logs of the distances along a line at which the density is summed.
 _LOG_STEPS = np.linspace(-8, 16, 64, dtype=np.float32)
 
@@ -47,10 +50,22 @@ class FarTails(NamedTuple):
         return is_bare() and self.share > _WORTH_CURING
 
 
+def runaway(positions: PyTree) -> Problem:
+    real = [leaf for leaf in jax.tree.leaves(positions) if leaf.dtype.kind == "f"]
+    are_far = [~(abs(leaf) < np.finfo(leaf.dtype).max ** _RUNAWAY_POWER) for leaf in real]
+    return doubtful(
+        any_of([np.False_, *are_far]),
+        "Chains have run off toward infinity, so the target is probably improper. Give every "
+        "parameter, and every combination of them, a proper prior or data that bound it.",
+    )
+
+
 def far_tails(target: Target, positions: PyTree, ranges: Array, judged: Leaves) -> FarTails:
     """Of the judged variables that have no constraint, and so are coordinates of a position."""
     leaves = tuple((name, x.shape[:-1]) for name, x in named_leaves(positions).items())
-    free = [leaf for leaf in judged if leaf[0] in target.names_of("real") and leaf in leaves]
+    free = [
+        leaf for leaf in judged if leaf[0] in target.names_of("real", "drawn in") and leaf in leaves
+    ]
     if not free or any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(positions)):
         return FarTails()
     sizes = [math.prod(shape) for _, shape in judged]
@@ -60,6 +75,8 @@ def far_tails(target: Target, positions: PyTree, ranges: Array, judged: Leaves) 
     )
     xp = np if is_bare() else jnp
     ranges = xp.where(places[:, None] >= 0, xp.asarray(ranges)[places], 0)
+    if target.names_of("drawn in"):
+        return FarTails((runaway(ranges),))
     with np.errstate(all="ignore"):
         worst = xp.argmax(widths := _widths(ranges))
     if is_bare() and widths[worst] <= _WIDEST_LIGHT:
@@ -105,7 +122,9 @@ def with_tails_drawn_in(target: Target, ranges: Float[np.ndarray, "coordinate 5"
         held_back=target.held_back and traced(held_back, target.held_back),
         precise=None,
         centre=unravel(jnp.where(is_heavy, 0, flat)),
-        treatments=tuple(each for each in target.treatments if each[1] != "real"),
+        treatments=tuple(
+            (name, "drawn in" if kind == "real" else kind) for name, kind in target.treatments
+        ),
     )
 
 

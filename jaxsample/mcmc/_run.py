@@ -15,6 +15,7 @@ from jaxsample._core.narrowing import NeedsFloat64
 from jaxsample._core.platform import is_bare, tuned_jit
 from jaxsample._core.problems import (
     SamplingError,
+    any_occurred,
     blank_if,
     is_invalid,
     raise_if_invalid,
@@ -74,6 +75,11 @@ class Run:
     def ends(self) -> tuple[PyTree, Array]:
         """The chains' last positions, and their log densities."""
         return last_draws(self._chains.state)
+
+    @property
+    def falls_short_of_tails(self) -> bool:
+        """Whether it does, and a change of variables could cure the run."""
+        return self.far_tails.are_worth_curing and not any_occurred(self._verdict.numerical)
 
     def carry_out(self, plan: RunPlan) -> Verdict:
         """Go on to the plan's lengths. Another length of warm-up starts the run again."""

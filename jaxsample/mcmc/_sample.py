@@ -132,8 +132,8 @@ def _reaching_tails(key: Array, job: Job, thin: int, loop: ChunkedLoop, lengths:
     run = unsaved_run(key, job, thin, loop)
     if not job.may_change_variables:
         return run.result(run_for(run, lengths))
-    stop_reason = run_for(run, lengths, lambda: run.far_tails.are_worth_curing)
-    if not run.far_tails.are_worth_curing:
+    stop_reason = run_for(run, lengths, lambda: run.falls_short_of_tails)
+    if not run.falls_short_of_tails:
         return run.result(stop_reason)
     job = job.replace(target=with_tails_drawn_in(job.target, run.far_tails.ranges))
     run = unsaved_run(key, job, thin, loop)

@@ -13,10 +13,10 @@ from jaxsample._core.platform import tuned_jit
 from jaxsample._core.problems import Problem, doubtful, unless
 from jaxsample._core.rounding import coarse_density, coarse_positions
 from jaxsample._core.struct import Struct
-from jaxsample._core.trees import any_of
 from jaxsample.diagnostics._quantities import stack
 from jaxsample.diagnostics._screen import screen, screening_stride
 from jaxsample.mcmc._agreement import FOR_MODES, MIN_ESS, disagreement, unmoved_integers
+from jaxsample.mcmc._far_tails import runaway
 from jaxsample.mcmc._kernel import Kernel, Report
 from jaxsample.mcmc._programs import Chains
 from jaxsample.mcmc._superchains import NUM_SUPERCHAINS, count_starts
@@ -24,8 +24,6 @@ from jaxsample.mcmc._superchains import NUM_SUPERCHAINS, count_starts
 MOST_DIVERGENT_SHARE = 0.004
 # Per chain, on average. Chains that all sit at one point would otherwise pass for a constant.
 _FEWEST_MOVES = 0.05
-# Past this power of the largest float, a position is taken to have run off.
-_RUNAWAY_POWER = 0.9
 
 
 class Verdict(Struct):
@@ -122,7 +120,7 @@ def _judge(
     diverged = divergences.sum(dtype=np.float32)
     num_divergences = jnp.where(diverged < 2e9, divergences.sum(), diverged.astype(np.int32))
     ess = jnp.minimum(found.ess_bulk, found.ess_tail)
-    runaway = _runaway(positions)
+    ran_off = runaway(positions)
     return Verdict(
         mixing=(
             *disagreement(found, leaves, num_chains),
@@ -165,8 +163,8 @@ def _judge(
                 "meant; else the target may be improper.",
                 name=Label(found.finite.argmin(), leaves),
             ),
-            runaway,
-            *unless(runaway.occurred, [coarse_density(log_density), coarse_positions(positions)]),
+            ran_off,
+            *unless(ran_off.occurred, [coarse_density(log_density), coarse_positions(positions)]),
         ),
         unreached=(),
         ranges=found.ranges,
@@ -175,16 +173,6 @@ def _judge(
         acceptance_rate=acceptance_rate,
         num_divergences=num_divergences,
         outputs={},
-    )
-
-
-def _runaway(positions: PyTree) -> Problem:
-    real = [leaf for leaf in jax.tree.leaves(positions) if leaf.dtype.kind == "f"]
-    are_far = [~(abs(leaf) < np.finfo(leaf.dtype).max ** _RUNAWAY_POWER) for leaf in real]
-    return doubtful(
-        any_of([np.False_, *are_far]),
-        "Chains have run off toward infinity, so the target is probably improper. Give every "
-        "parameter, and every combination of them, a proper prior or data that bound it.",
     )
 
 

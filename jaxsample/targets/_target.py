@@ -17,8 +17,9 @@ from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import shapes_of
 from jaxsample.targets._supports import Kind
 
-# A variable in "log space" has bounds, and a density that does not need its value.
-Treatment = Kind | Literal["log space"]
+# A variable in "log space" has bounds, and a density that does not need its value. One that is
+# "drawn in" is real, but its heavy-tailed coordinates are sampled by their arcsinh.
+Treatment = Kind | Literal["log space", "drawn in"]
 
 
 class Source(Struct):
