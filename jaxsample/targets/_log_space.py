@@ -25,11 +25,15 @@ def is_in_log_space(distribution: Any) -> bool:
 
 
 def free_log_density(distribution: Any, free: Array) -> Array:
-    """Of each independent part of `free`."""
+    """Shaped as the distribution's own `log_prob`."""
     base = _base(distribution)
     formula = _formula(base)
     assert formula is not None
-    return formula(base, free)
+    return sum_last(formula(base, free), distribution.event_dim - base.event_dim)
+
+
+def sum_last(terms: Array, num_axes: int) -> Array:
+    return jnp.sum(terms, range(jnp.ndim(terms) - num_axes, jnp.ndim(terms)))
 
 
 def clipped(distribution: Any, free: Array, digits: float) -> Array:

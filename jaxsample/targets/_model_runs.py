@@ -37,8 +37,8 @@ class ModelRuns:
                 site["fn"] = site["fn"].mask(False)
             else:
                 value, term = constrain(self._support(site), free)
-            batch_ndim = value.ndim - site["fn"].event_dim
-            numpyro.factor(_own_name(site), jnp.sum(term, range(batch_ndim, jnp.ndim(term))))
+                term = log_space.sum_last(term, site["fn"].event_dim - value.ndim + jnp.ndim(term))
+            numpyro.factor(_own_name(site), term)
             return value
 
         model, log_joint = self._call, numpyro.infer.util.log_density

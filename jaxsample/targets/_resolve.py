@@ -108,11 +108,20 @@ def unconstrain_starts(target: Target, starts: PyTree) -> PyTree:
 
 def _from_distribution(value: Any, init: PyTree, constraints: PyTree) -> Target:
     distribution = as_distribution("target", value)
-    if init is None:
-        init = example_draw(
-            distribution.sample, support_of(value) if constraints is None else constraints
+    if init is not None:
+        return with_priors(value, None, init, constraints)
+    draw = example_draw(
+        distribution.sample, support_of(value) if constraints is None else constraints
+    )
+    target = with_priors(value, None, draw, constraints)
+    if constraints is not None or not is_concrete(target.centre):
+        return target
+    # Rounding may put a draw on a bound, where it has no position.
+    return target.replace(
+        centre=jax.tree.map(
+            lambda x: jnp.asarray(np.nan_to_num(x, posinf=0, neginf=0)), target.centre
         )
-    return with_priors(value, None, init, constraints)
+    )
 
 
 def example_draw(sample: TracedFunction, constraints: PyTree) -> PyTree:

@@ -26,8 +26,9 @@ _FEWEST_COMPARED, _MOST_COMPARED = 8, 32
 # Noise shows in the fourth differences along short lines (Moré and Wild, 2011).
 _NUM_LINES, _LINE = 8, np.arange(8) / 256
 _MOST_AT_BOUND, _FEWEST_VISITS, _MOST_HELD_BACK = 0.002, 8, 256
-# A value is where floats end if it is past this power of the smallest or the largest.
-_FAR_POWER = 0.9
+# A value is where floats end if it is past this power of the smallest or the largest, or
+# among this many at the end of a pile.
+_FAR_POWER, _LAST_FLOATS = 0.9, 4
 # Of a bounded variable's sd. Its skew makes it less forgiving than a position.
 _COARSEST_VALUE = 0.03
 
@@ -114,9 +115,15 @@ def _measure(target: Target, sample: Sample) -> tuple[Array, float] | None:
 def _bound_problems(target: Target, sample: Sample) -> tuple[Problem, ...]:
     if not (bounded := _bounded(target, sample.draws)):
         return ()
-    at_bound, coarseness = _on_host(_near_bounds(bounded))
+    at_bound, coarseness, is_constant = _on_host(_near_bounds(bounded))
     leaves, in_logs = leaves_of(bounded), target.names_of("log space")
-    is_in_logs = np.concatenate([np.full(math.prod(s), name in in_logs) for name, s in leaves])
+
+    def are_in(names: tuple[str, ...]) -> np.ndarray:
+        return np.concatenate([np.full(math.prod(shape), name in names) for name, shape in leaves])
+
+    # Such as the diagonal of a correlation matrix.
+    is_free = ~(are_in(target.names_of("other")) & is_constant)
+    at_bound, coarseness, is_in_logs = at_bound * is_free, coarseness * is_free, are_in(in_logs)
     is_felt: Any = False
     if is_in_logs.any() and (not is_bare() or at_bound[is_in_logs].max() > _MOST_AT_BOUND):
         functions = target.log_density, target.to_values, target.held_back
@@ -144,7 +151,7 @@ def _on_host(figures: PyTree) -> Any:
 
 
 def _bounded(target: Target, draws: PyTree) -> dict[str, Array]:
-    names, leaves = target.names_of("bounded", "simplex", "log space"), named_leaves(draws)
+    names, leaves = target.names_of("bounded", "simplex", "log space", "other"), named_leaves(draws)
     return {name: leaves[name] for name in sorted(names) if name in leaves and leaves[name].size}
 
 
@@ -170,12 +177,16 @@ def _noise(log_density: TracedFunction, positions: PyTree, others: PyTree) -> Ar
 
 
 @tuned_jit(runs_briefly=True)
-def _near_bounds(draws: dict[str, Array]) -> tuple[Array, Array]:
-    """Each quantity's share of draws where floats end, and their step over its spread."""
+def _near_bounds(draws: dict[str, Array]) -> tuple[Array, Array, Array]:
+    """Each quantity's share of draws where floats end, and their step over its spread.
+
+    Then whether it is constant but for rounding.
+    """
     rows = jnp.concatenate([x.reshape(*x.shape[:2], -1) for x in draws.values()], -1)
     limits, axes = np.finfo(rows.dtype), (0, 1)
-    is_extreme = (rows == rows.min(axes)) | (rows == rows.max(axes))
-    # Chains come back again and again to a last value, but not to a record that they set.
+    least, most = rows.min(axes), rows.max(axes)
+    is_extreme = jnp.minimum(rows - least, most - rows) <= _LAST_FLOATS * limits.eps * abs(rows)
+    # Chains come back again and again to the last values, but not to a record that they set.
     visits = jnp.sum(is_extreme[:, 1:] & ~is_extreme[:, :-1], axes) + is_extreme[:, 0].sum(0)
     pile = is_extreme.mean(axes)
     pile = jnp.where((visits >= _FEWEST_VISITS) | (pile == 1), pile, 0)
@@ -183,7 +194,8 @@ def _near_bounds(draws: dict[str, Array]) -> tuple[Array, Array]:
     offsets = rows - rows[0, 0]
     spread = abs(offsets - offsets.mean(axes)).mean(axes)
     coarseness = jnp.where(spread > 0, spacing(abs(rows).mean(axes)) / spread, 0)
-    return jnp.maximum(pile, is_far.mean(axes)), jnp.nan_to_num(coarseness)
+    is_constant = abs(offsets).max(axes) <= 4 * _LAST_FLOATS * limits.eps * abs(rows[0, 0])
+    return jnp.maximum(pile, is_far.mean(axes)), jnp.nan_to_num(coarseness), is_constant
 
 
 @tuned_jit(runs_briefly=True, static_argnames="sampled")

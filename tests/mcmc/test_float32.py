@@ -140,6 +140,11 @@ def test_mass_at_a_bound_that_float64_cannot_hold_either_is_reported():
         )
 
 
+def test_correlations_that_round_to_one_are_reported():
+    with pytest.warns(js.SamplingWarning, match="mass nearer to a bound"):
+        js.mcmc.sample(KEY, dist.LKJCholesky(2, 0.05))
+
+
 def test_a_value_derived_from_the_last_digits_is_not_clipped_silently():
     def model():
         numpyro.deterministic("log", jnp.log1p(-numpyro.sample("x", dist.Beta(1.0, 0.25))))

@@ -53,6 +53,17 @@ def test_densities_hold_past_the_last_float(distribution, constant):
     assert (target.constrain(far)["x"] < 1).all()
 
 
+def test_a_prior_may_depend_on_a_site_that_is_summed_out():
+    def model():
+        with numpyro.plate("row", 3):
+            kind = numpyro.sample("kind", dist.Bernoulli(0.5))
+            numpyro.sample("x", dist.Gamma(1.0 + kind))
+
+    target, x = js.from_numpyro(model), np.array([0.5, 1.0, 3.0], "f")
+    expected = np.log(x * np.exp(-x) * (1 + x) / 2).sum()
+    assert target({"x": np.log(x)}) == pytest.approx(expected, rel=1e-5)
+
+
 def test_small_shares_of_a_simplex_survive_the_round_trip():
     shares, simplex = jnp.array([1.0, 1e-12, 1e-25]), dist.constraints.simplex
     np.testing.assert_allclose(constrain(simplex, unconstrain(simplex, shares))[0], shares, 1e-4)
