@@ -66,6 +66,13 @@ def by_the_other_kernels(folder, width=2.0, **settings):
     )
 
 
+def on_the_circle(folder, **settings):
+    """Format 1 holds an angle as a number between two bounds."""
+    target = dist.VonMises(0.0, 4.0)
+    settings = {"num_chains": 32, "num_warmup": 160} | settings
+    return js.mcmc.sample(jax.random.key(0), target, 0.0, checkpoint=folder, **settings)
+
+
 def die(folder, when):
     write = checkpoint.Folder.write
     counted, limit = DEATHS[when]
@@ -89,6 +96,7 @@ def store(folder):
     warnings.simplefilter("ignore", js.SamplingWarning)
     by_hmc(folder / "draws", num_draws=10)
     by_the_other_kernels(folder / "moments", num_draws=50)
+    on_the_circle(folder / "circle", num_draws=10)
     for first in folder.glob("*/save-000001"):
         shutil.rmtree(first)
     for marker in folder.rglob("commit_success.txt"):

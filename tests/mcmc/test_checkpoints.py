@@ -9,12 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import special
 
 import jaxsample as js
 from jaxsample._core import checkpoint, loop
 from jaxsample.mcmc import _lengths, _programs
-from tests.helpers import KEY, assert_moments
-from tests.mcmc.saved_runs import DEATHS, MEAN, STORED, by_hmc, by_the_other_kernels, shifted
+from tests.helpers import KEY, assert_mean, assert_moments
+from tests.mcmc.saved_runs import (
+    DEATHS,
+    MEAN,
+    STORED,
+    by_hmc,
+    by_the_other_kernels,
+    on_the_circle,
+    shifted,
+)
 
 # As in the processes that it starts, whose draws it compares bit for bit.
 pytestmark = pytest.mark.optimised
@@ -213,8 +222,12 @@ def test_another_chance_in_an_exact_draw_is_refused(tmp_path):
         coin(0.001)
 
 
-def test_the_committed_draws_of_format_1_open_and_go_on(tmp_path):
-    shutil.copytree(STORED / "format-1" / "draws", tmp_path / "copy")
+FORMATS = pytest.mark.parametrize("version", ["format-1", "format-2"])
+
+
+@FORMATS
+def test_the_committed_draws_open_and_go_on(tmp_path, version):
+    shutil.copytree(STORED / version / "draws", tmp_path / "copy")
     stored = js.mcmc.read_draws(tmp_path / "copy")["x"]
     assert stored.shape == (32, 10, 2)
     result = by_hmc(tmp_path / "copy")
@@ -222,13 +235,28 @@ def test_the_committed_draws_of_format_1_open_and_go_on(tmp_path):
     assert_moments(result.draws, MEAN, np.eye(2))
 
 
+@FORMATS
+@pytest.mark.slow(optimised=False)
+def test_the_committed_angles_open_and_go_on(tmp_path, version):
+    shutil.copytree(STORED / version / "circle", tmp_path / "copy")
+    stored = js.mcmc.read_draws(tmp_path / "copy")["x"]
+    on_the_circle(tmp_path / "copy", num_draws=100)
+    draws = on_the_circle(tmp_path / "copy", num_draws=200).draws
+    np.testing.assert_array_equal(draws[:, :10], stored)
+    assert_mean(np.cos(draws), special.i1e(4) / special.i0e(4))
+
+
+@FORMATS
 @pytest.mark.slow
-def test_the_committed_moments_of_format_1_open_and_go_on(tmp_path):
-    shutil.copytree(STORED / "format-1" / "moments", tmp_path / "copy")
+def test_the_committed_moments_open_and_go_on(tmp_path, version):
+    shutil.copytree(STORED / version / "moments", tmp_path / "copy")
     moments = by_the_other_kernels(tmp_path / "copy", num_draws=3000).moments
     for name, mean in moments.mean.items():
         assert abs(mean - (1.25 if name == "k" else 1)) < 4.5 * moments.mcse[name]
 
+
+@pytest.mark.slow
+def test_the_other_kernels_resume_exactly_and_know_their_proposals(tmp_path):
     by_the_other_kernels(tmp_path / "new", num_draws=1500)
     with pytest.raises(ValueError, match=r"result of kernel.kernel.updates\[1\].propose"):
         by_the_other_kernels(tmp_path / "new", width=2.1, num_draws=3000)
