@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 
@@ -30,11 +31,18 @@ def total(function):
     return lambda: jax.grad(lambda rows: function(rows).sum())(jnp.asarray(ROWS))
 
 
+def model():
+    shares = numpyro.sample("shares", dist.Dirichlet(ROW))
+    with numpyro.plate("rows", 2):
+        numpyro.sample("y", dist.MultivariateNormal(shares, FACTOR), obs=ROWS)
+
+
 CALLS = {
     "integers": lambda: js.random.integers(KEY, np.arange(3), 9, (2, 3)),
     "bernoulli": lambda: js.random.bernoulli(KEY, ROW, (2, 3)),
     "exponential": lambda: js.direct.exponential(KEY, ROW, (2, 3)),
     "cauchy": lambda: js.direct.cauchy(KEY, ROWS, ROW, (4, 2, 3)),
+    "truncated_normal": total(lambda x: js.direct.truncated_normal(KEY, ROW, x + 1, scale=ROW)),
     "multivariate_normal": lambda: js.direct.multivariate_normal(KEY, ROWS, FACTOR, (4, 2)),
     "categorical": lambda: js.direct.categorical(KEY, ROWS, (4, 2)),
     "resample": lambda: js.weights.resample(KEY, ROWS),
@@ -42,6 +50,8 @@ CALLS = {
     "importance": lambda: js.estimate.importance(
         KEY, jnp.sin, standard_normal, js.estimate.defensive(*[PRIOR.to_event(1)] * 2), 100
     ),
+    "off_policy": lambda: js.estimate.off_policy(*[-np.ones((4, 3))] * 3, lengths=[2, 3] * 2),
+    "ppo_objective": lambda: js.estimate.ppo_objective(ROWS, -ROWS, -ROWS, lengths=[2, 3]),
     "summary": lambda: js.diagnostics.summary(np.tile(ROWS, (4, 8, 1))),
     "decoding": total(lambda x: js.decoding.filter_logits(x, bias=ROW, allowed=MASK, top_p=0.9)),
     "mapped decoding": lambda: jax.vmap(lambda key: js.decoding.sample(key, WIDE, top_p=0.9))(
@@ -80,7 +90,22 @@ CALLS = {
     "minimize": lambda: js.control.minimize(KEY, jnp.sum, ROW, lower=0, upper=1 + ROW, noise=ROW),
     "propagate": lambda: R.propagate(KEY, R.OdometryMotion([0.1] * 4), ROWS, ROWS),
     "odometry_controls": lambda: R.odometry_controls(ROWS),
+    "ellipse": lambda: R.pose_moments(ROWS).ellipse(),
     "landmarks": lambda: LANDMARKS.log_likelihood(jnp.array([[0, 1.0, 0]] * 2), jnp.asarray(ROW)),
+    "localize": lambda: R.localize(
+        KEY,
+        R.OdometryMotion([0.1] * 4),
+        LANDMARKS,
+        ROWS,
+        np.ones((2, 1, 3)),
+        start=ROW,
+        start_sd=ROW,
+        num_particles=20,
+    ),
+    "from_numpyro": lambda: js.mcmc.sample(KEY, js.from_numpyro(model), num_draws=20),
+    "constraints": lambda: js.mcmc.sample(
+        KEY, standard_normal, ROWS, constraints=dist.constraints.simplex, num_draws=20
+    ),
     "temper": lambda: js.smc.temper(KEY, POSTERIOR.to_event(2), standard_normal, num_particles=40),
 }
 
@@ -89,3 +114,8 @@ CALLS = {
 def test_a_call_broadcasts_although_jax_is_told_to_refuse(name):
     with jax.numpy_rank_promotion("raise"):
         jax.make_jaxpr(lambda: jax.tree.leaves(CALLS[name]()) and None)()
+
+
+def test_the_users_own_function_is_still_held_to_it():
+    with jax.numpy_rank_promotion("raise"), pytest.raises(ValueError, match="rank_promotion"):
+        js.mcmc.sample(KEY, lambda x: standard_normal(x - x[:, None]), ROW)

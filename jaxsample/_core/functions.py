@@ -26,7 +26,9 @@ from jaxsample._core.fingerprint import (
     has_matrix_work,
     operations_of,
 )
+from jaxsample._core.jitted import broadcasting
 from jaxsample._core.narrowing import NeedsFloat64, is_stale_copy, may_have_lost_digits, require_fit
+from jaxsample._core.platform import tuned_jit
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import map_in_order, shapes_of
 
@@ -40,6 +42,7 @@ _NEEDS_VALUES = (
 NOT_DIFFERENTIABLE = (ValueError, TypeError, NotImplementedError)
 # NumPyro keeps one stack of handlers for all threads, and any function may run a model.
 TRACING = threading.RLock()
+_LIBRARIES = ("distrax", "funsor", "jaxsample", "numpyro")
 
 
 class UntraceableError(TypeError):
@@ -119,8 +122,11 @@ def _as_value(closed: ClosedJaxpr, output: PyTree, examples: PyTree) -> tuple[Tr
         closed = _with_own_refs(closed)
     jaxpr = closed.jaxpr
     jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
-    # NumPy arrays are copied, as their owner may change them in place.
-    captured = [c if isinstance(c, jax.Array) else jnp.asarray(np.array(c)) for c in closed.consts]
+    # NumPy arrays are copied, as their owner may change them in place. For each new shape,
+    # `jnp.asarray` would leave a compiled program in JAX's cache.
+    captured = [
+        c if isinstance(c, jax.Array) else jax.device_put(np.array(c)) for c in closed.consts
+    ]
     program = Program(jaxpr, jax.tree.structure(examples), output)
     return TracedFunction(captured, program), is_suspect
 
@@ -131,7 +137,14 @@ def _trace(name: str, function: Callable[..., Any], examples: PyTree) -> tuple[C
         # The new lambda defeats JAX's own cache, which goes by identity.
         make = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)
         with TRACING:
-            return make(*shapes_of(examples))
+            try:
+                return make(*shapes_of(examples))
+            except ValueError as error:
+                # The user's ban on rank promotion is for their own code. NumPyro's breaks it.
+                is_rank = "jax_numpy_rank_promotion" in str(error)
+                if not is_rank or _culprit(error) not in _LIBRARIES:
+                    raise
+            return broadcasting(make)(*shapes_of(examples))
 
     try:
         traced = trace()
@@ -159,12 +172,15 @@ def _original_data(name: str, function: Callable[..., Any], examples: PyTree) ->
     return []
 
 
-def _advice(error: Exception) -> str:
-    """By the code that asked for a value, which need not be the user's."""
+def _culprit(error: Exception) -> str:
+    """The package whose call of JAX or NumPy failed, which need not be the user's."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
-    asking = [package for package in packages if package not in ("jax", "numpy")][-1]
-    if asking in ("distrax", "numpyro", "pandas"):
+    return [package for package in packages if package not in ("jax", "numpy")][-1]
+
+
+def _advice(error: Exception) -> str:
+    if (asking := _culprit(error)) in ("distrax", "numpyro", "pandas"):
         return (
             f"Inside {asking}, NumPy or pandas data met a traced value. Wrap those data in "
             "jnp.asarray, and keep sizes as Python numbers."
@@ -265,7 +281,7 @@ def _derivative_fingerprint(jaxpr: Jaxpr) -> Hashable:
         return None
 
 
-@jax.jit
+@tuned_jit(runs_briefly=True)
 def evaluate(function: Callable[[PyTree], PyTree], argument: PyTree) -> PyTree:
     """Run a traced function as one program; eagerly, each operation would compile on its own."""
     return function(argument)

@@ -45,20 +45,20 @@ def scan_steps(
         return loop.run(label, advance, (state, rows), num_steps)
 
 
-@jax.jit
+@tuned_jit()
 def _take_step(step: Step, state: Any, t: Array) -> tuple[Any, PyTree]:
     """Jitted so that it is traced once, for the shapes of its rows and for the loop."""
     return step(state, t)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@tuned_jit(static_argnums=2)
 def _scan(step: Step, state: Any, num_steps: int) -> tuple[Any, PyTree]:
     return lax.scan(functools.partial(_take_step, step), state, lax.iota(np.int32, num_steps))
 
 
 @tuned_jit(runs_briefly=True, static_argnums=2)
 def _empty_rows(step: Step, state: Any, num_steps: int, devices: Devices) -> PyTree:
-    _, row = _take_step.eval_shape(step, state, np.int32(0))
+    _, row = jax.eval_shape(_take_step, step, state, np.int32(0))
     rows = jax.tree.map(lambda leaf: jnp.zeros((num_steps, *leaf.shape), leaf.dtype), row)
     return _placed(devices, rows)
 

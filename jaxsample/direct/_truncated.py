@@ -10,6 +10,7 @@ from jax.scipy.special import erfc, erfcx, ndtri
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import Shape, as_key, is_positive, require, shape_for
+from jaxsample._core.jitted import broadcasting
 from jaxsample._core.platform import tuned_jit
 from jaxsample.direct._inversion import as_location_and_scale
 from jaxsample.random._bits import fused_bits
@@ -29,6 +30,7 @@ class _Draw(NamedTuple):
     by_scale: Array
 
 
+@broadcasting
 def truncated_normal(
     key: Array,
     lower: ArrayLike,
@@ -63,6 +65,7 @@ def _quantile(signed: Array, lower: Array, upper: Array, loc: Array, scale: Arra
 
 
 @_quantile.defjvp
+@broadcasting
 def _quantile_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """By the implicit function theorem (Figurnov, Mohamed and Mnih, 2018)."""
     value, by_lower, by_upper, by_scale = _solve(*primals)

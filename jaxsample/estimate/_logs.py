@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxsample._core.arguments import as_real, is_concrete, require
+from jaxsample._core.jitted import broadcasting
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.rounding import spacing
 from jaxsample._core.struct import Struct
@@ -68,6 +69,7 @@ def _ragged_lengths(rows: Any) -> list[int] | None:
     return lengths if len(set(lengths)) > 1 else None
 
 
+@broadcasting
 def _as_mask(shape: tuple[int, ...], lengths: Any, mask: Any) -> tuple[Array, Any]:
     if lengths is not None:
         lengths = jnp.asarray(lengths)

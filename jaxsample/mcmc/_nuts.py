@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.distributions import as_distribution, is_distribution
 from jaxsample._core.functions import TRACING
+from jaxsample._core.jitted import broadcasting
 from jaxsample.mcmc._flat import require_real
 from jaxsample.targets import Target
 from jaxsample.targets._density import Density
@@ -37,6 +38,7 @@ def run_nuts(
             _near_init, inits=jax.tree.leaves(source.init)
         )
 
+    @broadcasting
     def one_chain(key: Array) -> tuple[dict[str, Array], Array]:
         kernel = NUTS(model, **settings)
         mcmc = MCMC(kernel, num_warmup=num_warmup, num_samples=num_draws, progress_bar=False)

@@ -13,6 +13,7 @@ from jaxsample._core.arguments import as_count, as_flag, as_real, as_setting, is
 from jaxsample._core.elementary import cos, sin, wrap
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.fusion import matmul
+from jaxsample._core.jitted import broadcasting
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.struct import Struct
 from jaxsample.robotics._motion import Motion, as_controls, trace_motion
@@ -33,6 +34,7 @@ class PoseGaussian(Struct):
         self._require_single()
         return _share_inside(self, as_poses("poses", poses, 2), as_setting("sigmas", sigmas))
 
+    @broadcasting
     def ellipse(self, sigmas: ArrayLike = 2.0, num_points: int = 100) -> Array:
         """Points (x, y) round the ellipse, for drawing."""
         self._require_single()

@@ -173,7 +173,7 @@ class TestForms:
 
     def test_a_message_blames_the_code_that_is_the_cause(self):
         def bounded(x):
-            return dist.Pareto(x, 2.0).log_prob(np.ones(2)).sum()
+            return dist.Pareto(x, 2.0, validate_args=True).log_prob(np.ones(2)).sum()
 
         with pytest.raises(TypeError, match="Inside numpyro, NumPy or pandas data"):
             js.mcmc.sample(KEY, bounded, 0.5)
