@@ -15,6 +15,7 @@ from jaxsample import random
 from jaxsample._core.arguments import as_setting, require
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.fusion import stored
+from jaxsample._core.names import Label, named_leaves
 from jaxsample._core.problems import Problem, invalid
 from jaxsample._core.struct import Struct
 from jaxsample.mcmc._conditional import for_chains
@@ -143,15 +144,24 @@ class Stretch(Kernel):
         dimension, num_chains = state.flat.shape
         ensembles = state.flat.reshape(dimension, -1, _num_ensembles(dimension, num_chains))
         offsets = jnp.moveaxis(ensembles - ensembles[:, :1], -1, 0)
-        offsets /= jnp.maximum(abs(offsets).max(-1, keepdims=True), 1e-30)
-        widths = jnp.linalg.svd(offsets, compute_uv=False)
+        reach = abs(offsets).max(-1)
+        widths = jnp.linalg.svd(offsets / jnp.maximum(reach[..., None], 1e-30), compute_uv=False)
+        is_inside, is_shared = (state.log_density > -jnp.inf).all(), (reach == 0).any(0)
+        # If they share every coordinate, none is to blame.
+        has_shared = is_shared.any() & ~is_shared.all()
+        leaves = tuple((name, x.shape[:-1]) for name, x in named_leaves(state.position).items())
         scale, share = jnp.asarray(self.scale), jnp.asarray(self.differential)
         is_usable = (scale > 1) & (share >= 0) & (share <= 1)
         return (
             invalid(~is_usable, "scale must be above 1, and differential from 0 to 1."),
             invalid(
-                (widths[:, -1] <= _FLATTEST * widths[:, 0]).any()
-                & (state.log_density > -jnp.inf).all(),
+                has_shared & is_inside,
+                "The walkers of an ensemble all start at one value of {name}, which they could "
+                "never leave. Scatter the starts in every coordinate, or give init instead.",
+                name=Label(is_shared.argmax(), leaves),
+            ),
+            invalid(
+                (widths[:, -1] <= _FLATTEST * widths[:, 0]).any() & ~has_shared & is_inside,
                 "The walkers start on one point, line or plane, which they could never leave. "
                 "Scatter the starts in every direction, or give init instead.",
             ),

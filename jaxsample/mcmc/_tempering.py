@@ -23,8 +23,10 @@ from jaxsample._core.problems import Problem, doubtful, invalid
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import cast_like, dimension_of, one_of
 from jaxsample.mcmc._hmc import HMC
+from jaxsample.mcmc._jumps import find_peaks, jump, missed_mode
 from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, Report, log_densities, require_nestable
 from jaxsample.mcmc._ladder import Ladder
+from jaxsample.mcmc._peaks import Peaks
 from jaxsample.random._draws import draw_batch
 from jaxsample.targets import Target
 from jaxsample.targets._reference import Tempered, as_free_reference, as_reference
@@ -73,6 +75,8 @@ class TemperingInfo(Info):
 class ParallelTempering(Kernel):
     """Crosses between modes along a path of densities reference^(1 - β) target^β.
 
+    The top rung also jumps between the peaks that a search finds, which the path may pass by.
+
     The result also has `log_evidence`, the log of the target's integral, with
     `log_evidence_stderr`; `round_trips`; and each rung's `betas` and each pair's `swap_rates`.
 
@@ -86,10 +90,12 @@ class ParallelTempering(Kernel):
     reference: Any = None
     kernel: Kernel = dataclasses.field(default_factory=HMC)
     num_rungs: int | None = static(default=None)
+    # What `prepare` finds. It follows from the rest, so a checkpoint does not compare it.
+    peaks: Peaks | None = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_nestable("kernel", self.kernel, is_tempered=True)
-        vars(self)["reference"] = as_pytree_distribution("reference", self.reference)
+        vars(self).update(reference=as_pytree_distribution("reference", self.reference), peaks=None)
         if self.num_rungs is not None:
             vars(self)["num_rungs"] = as_count("num_rungs", self.num_rungs, 3, 1024)
 
@@ -99,7 +105,11 @@ class ParallelTempering(Kernel):
 
     def prepare(self, target: TracedFunction, position: PyTree) -> Self:
         reference = as_free_reference("reference", self.reference, position)
-        return self._with(reference=reference, kernel=self.kernel.prepare(target, position))
+        kernel = self.kernel.prepare(target, position)
+        # `step` prepares at every call, from shapes alone, and must not pay for a search.
+        is_step = isinstance(jax.tree.leaves(position)[0], jax.ShapeDtypeStruct)
+        peaks = None if is_step else find_peaks(target, reference, position)
+        return self._with(reference=reference, kernel=kernel, peaks=peaks)
 
     def default_chains(self, dimension: int) -> int:
         return self.kernel.default_chains(dimension)
@@ -132,12 +142,13 @@ class ParallelTempering(Kernel):
         )
 
     def noise(self, key: Array, state: TemperingState) -> tuple[Any, ...]:
-        inner_key, reference_key, swap_key = random.split(key, 3)
+        inner_key, reference_key, swap_key, jump_key = random.split(key, 4)
         num_pairs, num_chains = len(state.headings) - 1, len(state.parity)
         return (
             jax.vmap(self.kernel.noise, (0, None))(random.split(inner_key, num_pairs), state.first),
             reference_key,
             random.uniform(swap_key, (num_pairs, num_chains), state.log_density.dtype),
+            jump_key,
         )
 
     def move(
@@ -147,7 +158,7 @@ class ParallelTempering(Kernel):
         state: TemperingState,
         tuning: TemperingTuning,
     ) -> tuple[TemperingState, TemperingInfo]:
-        inner_noise, reference_key, uniforms = noise
+        inner_noise, reference_key, uniforms, jump_key = noise
         log_reference, ladder = self.reference.log_prob, tuning.ladder
 
         def explore(noise: Any, beta: Array, positions: PyTree, tuning: Any) -> tuple[Any, ...]:
@@ -155,7 +166,11 @@ class ParallelTempering(Kernel):
             moved = self.kernel.move(noise, tempered, self.kernel.init(tempered, positions), tuning)
             return moved, moved[0].position
 
-        moves, rungs = jax.vmap(explore)(inner_noise, ladder.betas[1:], state.rungs, tuning.inner)
+        rungs, totals = state.rungs, {}
+        if self.peaks is not None:
+            jumped, totals["visits"] = jump(jump_key, self.peaks.mixture, target, state.position)
+            rungs = jax.tree.map(lambda leaf, top: leaf.at[-1].set(top), rungs, jumped)
+        moves, rungs = jax.vmap(explore)(inner_noise, ladder.betas[1:], rungs, tuning.inner)
         fresh = draw_batch(self.reference.sample, reference_key, len(state.parity), axis=-1)
         rungs = jax.tree.map(
             lambda a, b: jnp.concatenate([a[None], b]), cast_like(fresh, rungs), rungs
@@ -169,7 +184,7 @@ class ParallelTempering(Kernel):
         chances = ladder.swap_chances(log_ratios)
         swaps = (uniforms < chances) & (np.arange(len(chances))[:, None] % 2 == state.parity)
         rungs, log_targets, headings = _swapped(stored(swaps), (rungs, log_targets, state.headings))
-        totals = {
+        totals |= {
             "trips": (headings[0] == _FALLING).astype(np.int32),
             "steps": jnp.ones(len(state.parity), np.int32),
             "uncovered": (log_ratios[-1] == jnp.inf).astype(np.int32),
@@ -241,7 +256,10 @@ class ParallelTempering(Kernel):
             value=log_evidence,
             stderr=stderr,
         )
-        return Report(outputs, (few_trips, uncovered, vague))
+        checks = (few_trips, uncovered, vague)
+        if self.peaks is None:
+            return Report(outputs, checks)
+        return Report(outputs, (missed_mode(self.peaks, totals["visits"], log_evidence), *checks))
 
     def _num_rungs(self, dimension: int) -> int:
         return self.num_rungs or min(8 + math.ceil(5 * dimension**0.5), 64)

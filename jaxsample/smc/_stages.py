@@ -66,6 +66,10 @@ class Annealing(Struct):
     def devices(self) -> Devices:
         return devices_of(self.kernel)
 
+    @property
+    def posterior(self) -> Tempered:
+        return Tempered(self.prior.log_prob, self.log_likelihood, 1.0, np.float32(1))
+
     def begin(self, size: int) -> tuple[Population, tuple[Problem, ...]]:
         positions = draw_batch(self.prior.sample, random.fold_in(self.key, 0), size, axis=-1)
         positions = self.devices.split(positions)

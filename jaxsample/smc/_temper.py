@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
+from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, as_setting, require
 from jaxsample._core.batch_last import suits_plain_loops
 from jaxsample._core.batches import part_size
@@ -36,9 +37,11 @@ from jaxsample._core.trees import dimension_of, num_bytes
 from jaxsample.mcmc import HMC, Kernel
 from jaxsample.mcmc._conditional import in_parts
 from jaxsample.mcmc._kernel import require_nestable
+from jaxsample.mcmc._search import NUM_DRAWS, Maxima, find_maxima
 from jaxsample.mcmc._split import split_over
 from jaxsample.smc._cloud import USUAL_PARTICLES
 from jaxsample.smc._posterior import as_posterior, mass_at_bound, undeclared_simplex
+from jaxsample.smc._reweigh import Particles, may_have_missed, reweigh_if
 from jaxsample.smc._stages import MOST_STAGES, Annealing, Population
 from jaxsample.targets._resolve import off_mesh
 from jaxsample.weights._shares import MOST_SLOTS
@@ -47,6 +50,8 @@ _WORKING_COPIES = 16
 _FEWEST_PARTICLES = 32
 _LARGEST_STDERR, _STUCK_CORRELATION = 0.5, 0.9
 _FEWEST_SURVIVORS = 50
+# The search for modes costs about as much as this many gradients for each particle.
+_TRIALS_PER_PARTICLE, _MOST_TRIALS = 12, 2**20
 
 
 class Tempering(Checked):
@@ -56,6 +61,8 @@ class Tempering(Checked):
         log_evidence_stderr: from the particles' family trees.
         betas: the likelihood's power at each of the `num_stages` stages, then NaN.
         num_moves: the kernel's steps, over all stages.
+        num_reweighed_modes: those that the stages missed or gave the wrong share, and whose samples
+            and mass come from importance sampling instead.
     """
 
     samples: PyTree
@@ -64,6 +71,7 @@ class Tempering(Checked):
     betas: Array
     num_stages: Array
     num_moves: Array
+    num_reweighed_modes: Array
     num_particles: int = static()
 
     def _facts(self) -> str:
@@ -71,6 +79,8 @@ class Tempering(Checked):
             f"log evidence {self.log_evidence:.4f} +- {self.log_evidence_stderr:.2g}, from "
             f"{self.num_particles:,} particles, {self.num_stages} stages and {self.num_moves} moves"
         )
+        if self.num_reweighed_modes:
+            facts += f"; modes reweighed by importance sampling: {self.num_reweighed_modes}"
         if not is_readable(self.samples):
             return facts
         samples = named_leaves(jax.device_get(self.samples))
@@ -99,7 +109,8 @@ def temper(
     """Posterior samples and the log evidence, by raising the likelihood's power from 0 to 1.
 
     Each stage raises the power, resamples, and moves the particles until their log likelihoods
-    have mostly forgotten the stage's start.
+    have mostly forgotten the stage's start. The stages can pass by a narrow mode, so a search for
+    peaks follows, and those that lack their share of the particles are given it.
 
     Args:
         prior: a normalised distribution, or a pytree of them. A `from_numpyro` target may stand
@@ -144,6 +155,7 @@ def temper(
 
     population, checks = _begin(job, size)
     raise_if_invalid(checks)
+    maxima = _search(job, population.state.position)
     if is_bare():
         with ChunkedLoop(progress, devices) as loop:
             while not population.is_done:
@@ -151,7 +163,11 @@ def temper(
                 population = loop.run("Tempering", lambda at, *_: _advance(job, at), population, 1)
     else:
         population = _advance_to_end(job, population)
-    result = _finish(population, devices.whole(posterior.target.to_values), checks, devices)
+    particles, is_suspect, reweigh_key = _conclude(job, population, maxima)
+    if maxima is not None:
+        particles = reweigh_if(is_suspect, reweigh_key, job.posterior, maxima, particles, devices)
+    to_values = devices.whole(posterior.target.to_values)
+    result = _finish(population, particles, to_values, checks, devices)
     announce(result)
     return result
 
@@ -176,6 +192,14 @@ def _begin(job: Annealing, size: int) -> tuple[Population, tuple[Problem, ...]]:
     )
 
 
+@tuned_jit(runs_briefly=True)
+def _search(job: Annealing, draws: PyTree) -> Maxima | None:
+    num_trials = min(_TRIALS_PER_PARTICLE * jax.tree.leaves(draws)[0].shape[-1], _MOST_TRIALS)
+    draws = job.devices.whole(jax.tree.map(lambda leaf: leaf[..., :NUM_DRAWS], draws))
+    key = random.fold_in(job.key, MOST_STAGES + 1)
+    return job.devices.whole(find_maxima(key, job.posterior, draws, num_trials))
+
+
 def _suits_plain_loops(job: Annealing, population: Population) -> bool:
     return suits_plain_loops(job, len(population.log_likelihoods) // job.devices.count)
 
@@ -191,11 +215,28 @@ def _advance_to_end(job: Annealing, population: Population) -> Population:
 
 
 @tuned_jit(runs_briefly=True)
-def _finish(
-    at: Population, to_values: TracedFunction, checks: tuple[Problem, ...], devices: Devices
-) -> Tempering:
-    size = len(at.log_likelihoods)
+def _conclude(
+    job: Annealing, at: Population, maxima: Maxima | None
+) -> tuple[Particles, Array, Array]:
+    """What the stages found, whether they may have missed a mode, and a key to add it with."""
     stderr = at.evidence.stderr(jnp.zeros_like(at.log_likelihoods))
+    is_suspect = maxima is not None and may_have_missed(maxima, at.state.log_density)
+    key = random.fold_in(job.key, MOST_STAGES + 2)
+    stderr, count, *rest = job.devices.whole(
+        (stderr, jnp.int32(0), (at.beta == 1) & is_suspect, key)
+    )
+    return Particles(at.state.position, at.evidence.total, stderr, count, ()), *rest
+
+
+@tuned_jit(runs_briefly=True)
+def _finish(
+    at: Population,
+    particles: Particles,
+    to_values: TracedFunction,
+    checks: tuple[Problem, ...],
+    devices: Devices,
+) -> Tempering:
+    size, positions, stderr = len(at.log_likelihoods), particles.positions, particles.stderr
     has_pole = (at.log_likelihoods == jnp.inf).any()
     checks = (
         *checks,
@@ -218,13 +259,16 @@ def _finish(
             "and the evidence may be off. Raise max_moves, or use another kernel. Rule values "
             "out with -inf, not with a large penalty.",
         ),
+        *particles.checks,
         coarse_density(at.log_likelihoods),
-        coarse_positions(at.state.position),
-        mass_at_bound(to_values, at.state.position),
+        coarse_positions(positions),
+        mass_at_bound(to_values, positions),
     )
     outputs = blank_if(
-        is_invalid(checks), (jax.vmap(to_values, -1)(at.state.position), at.evidence.total, stderr)
+        is_invalid(checks), (jax.vmap(to_values, -1)(positions), particles.log_evidence, stderr)
     )
     samples, *evidence = outputs
-    rest = devices.whole((*evidence, at.betas, at.num_stages, at.num_moves))
+    rest = devices.whole(
+        (*evidence, at.betas, at.num_stages, at.num_moves, particles.num_reweighed_modes)
+    )
     return Tempering(checks, devices.split(samples, 0), *rest, size)  # type: ignore[call-arg]

@@ -1,0 +1,107 @@
+"""Giving each mode that a search finds its due share of the particles, after the last stage."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from jaxsample import random
+from jaxsample._core.devices import Devices
+from jaxsample._core.platform import is_bare, tuned_jit
+from jaxsample._core.problems import Problem
+from jaxsample._core.struct import Struct
+from jaxsample._core.trees import tree_where
+from jaxsample.mcmc._climb import FlatDensity
+from jaxsample.mcmc._flat import Layout, flatten
+from jaxsample.mcmc._kernel import LogDensity
+from jaxsample.mcmc._peaks import FEWEST_DRAWS, Mixture, Peaks
+from jaxsample.mcmc._search import Maxima
+from jaxsample.smc._cloud import ancestors_of
+
+# With this many draws for each particle, few are chosen twice.
+_DRAWS_PER_PARTICLE = 3
+# A mode's share may be off by this much, beyond the errors of both estimates.
+_TOLERANCE = 0.002
+
+
+class Particles(Struct):
+    """Equally weighted `positions`, and the evidence that goes with them."""
+
+    positions: PyTree
+    log_evidence: Array
+    stderr: Array
+    num_reweighed_modes: Array
+    checks: tuple[Problem, ...]
+
+
+def may_have_missed(maxima: Maxima, log_densities: Array) -> Array:
+    """False if one maximum alone is in the running, and the particles are as high as it implies."""
+    dimension = len(maxima.flat)
+    heights = maxima.log_density - log_densities.mean()
+    # A normal's draws lie dimension / 2 below its top.
+    is_above = heights[0] > dimension / 2 + dimension**0.5 / 2 + 1
+    return is_above | (heights[1] > -10 - 5 * dimension)
+
+
+def reweigh_if(
+    is_needed: Array,
+    key: Array,
+    target: LogDensity,
+    maxima: Maxima,
+    particles: Particles,
+    devices: Devices,
+) -> Particles:
+    """Outside `jit`, a run that does not need it compiles nothing."""
+    arguments = key, target, maxima, particles, devices
+    if is_bare():
+        return _reweigh(*arguments) if is_needed else particles
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_reweigh, *arguments).checks)
+    return lax.cond(
+        is_needed, lambda: _reweigh(*arguments), lambda: particles.replace(checks=blank)
+    )
+
+
+@tuned_jit(runs_briefly=True)
+def _reweigh(
+    key: Array, target: LogDensity, maxima: Maxima, particles: Particles, devices: Devices
+) -> Particles:
+    """In the regions of whole peaks, importance sampling takes the place of the particles."""
+    draw_key, resample_key, order_key = random.split(key, 3)
+    density = FlatDensity(lax.stop_gradient(target), Layout.of(particles.positions))
+    flat = flatten(particles.positions)
+    size, log_evidence = flat.shape[1], particles.log_evidence.astype(flat.dtype)
+
+    mixture = devices.whole(Mixture.fitted(density, maxima))
+    num_draws = devices.round_up(max(FEWEST_DRAWS, _DRAWS_PER_PARTICLE * size))
+    draws = devices.split(mixture.draw(draw_key, num_draws))
+    peaks, log_weights, claims = Peaks.weighed(density, mixture, draws)
+    _, visits = mixture.claims(mixture.log_components(flat), density(flat))
+    seen = visits.mean(1, flat.dtype)
+    due = peaks.due_shares(seen, log_evidence)
+    noise = due * (1 - due) * peaks.errors + jnp.sqrt(due * (1 - due) / size)
+    is_off = peaks.is_whole & (abs(due - seen) > _TOLERANCE + 4 * noise)
+
+    stays, joins = ~visits.any(0, where=peaks.is_whole[:, None]), peaks.is_whole @ claims
+    log_weights = jnp.concatenate(
+        [
+            jnp.where(stays, log_evidence - math.log(size), -jnp.inf),
+            jnp.where(joins, log_weights, -jnp.inf),
+        ]
+    )
+    log_total = jax.nn.logsumexp(log_weights)
+    chosen = ancestors_of(resample_key, devices.whole(log_weights - log_total), size)
+    # Shuffled, so that the first few samples are a fair subset.
+    chosen = chosen[random.uniform(order_key, size).argsort()]
+    positions = devices.split(density.layout.unflatten(jnp.hstack([flat, draws])[:, chosen]))
+
+    shares = jnp.where(peaks.is_whole, jnp.exp(peaks.log_masses - log_total), 0)
+    rest_variance = particles.stderr**2 + 1 / jnp.maximum(stays.sum(), 1)
+    variance = ((shares * peaks.errors) ** 2).sum() + (1 - shares.sum()) ** 2 * rest_variance
+    old = particles.positions, particles.log_evidence, particles.stderr
+    new = positions, log_total.astype(old[1].dtype), jnp.sqrt(variance).astype(old[2].dtype)
+    positions, log_evidence, stderr = tree_where(is_off.any(), new, old)
+    count, checks = is_off.sum(dtype=np.int32), (peaks.missed(seen, due, is_off),)
+    return Particles(positions, *devices.whole((log_evidence, stderr, count, checks)))
