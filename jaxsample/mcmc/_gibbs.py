@@ -14,10 +14,11 @@ from jaxtyping import Array, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_choice
-from jaxsample._core.functions import TracedFunction, trace_function
+from jaxsample._core.functions import TracedFunction, evaluate, trace_function
 from jaxsample._core.problems import Problem, doubtful
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import dimension_of
+from jaxsample.mcmc._balance import Flows, trial_flows
 from jaxsample.mcmc._conditional import Conditional, as_conditional
 from jaxsample.mcmc._exact import ExactDraw, Names, part_of, with_part
 from jaxsample.mcmc._kernel import (
@@ -29,6 +30,7 @@ from jaxsample.mcmc._kernel import (
     log_densities,
     require_nestable,
 )
+from jaxsample.mcmc._metropolis import MetropolisHastings
 from jaxsample.targets import Target
 
 _DRAWS_WARMUP = 200
@@ -44,6 +46,7 @@ class GibbsInfo(Info):
     """`acceptance` is that of the worst block. `moves` has each kernel's new state and info."""
 
     moves: tuple[Any, ...]
+    flows: Flows | None
 
 
 class _GivenRest(Struct):
@@ -69,6 +72,8 @@ class Gibbs(Kernel):
     blocks: tuple[Names, ...] = dataclasses.field(init=False, metadata={"static": True})
     # Each block's dimension, which `prepare` fills in.
     sizes: tuple[int, ...] = dataclasses.field(init=False, metadata={"static": True})
+    # With only exact draws, whether there is a target to test them against; otherwise None.
+    has_target: Array | None = dataclasses.field(init=False, repr=False, compare=False)
     is_memoryless = True
 
     def __post_init__(self) -> None:
@@ -96,7 +101,9 @@ class Gibbs(Kernel):
             for names, update in self.updates.items()
         )
         blocks = tuple(self.updates)
-        vars(self).update(blocks=blocks, updates=tuple(updates), sizes=(0,) * len(blocks))
+        vars(self).update(
+            blocks=blocks, updates=tuple(updates), sizes=(0,) * len(blocks), has_target=None
+        )
 
     def replace(self, **changes: Any) -> Self:
         given = (u if isinstance(u, Kernel) else u.own for u in self.updates)
@@ -115,7 +122,8 @@ class Gibbs(Kernel):
         if any(not kernel.follows_target for _, kernel in self._kernels()):
             raise ValueError("List a Gibbs block's exact draws in the outer Gibbs instead.")
         updates = (u if isinstance(u, Kernel) else u.constrained(target) for u in self.updates)
-        return self._with(updates=tuple(updates))
+        has_target = None if self.needs_target else _has_density(target)
+        return self._with(updates=tuple(updates), has_target=has_target)
 
     def prepare(self, target: TracedFunction, position: PyTree) -> Self:
         self._require_match(position)
@@ -155,17 +163,18 @@ class Gibbs(Kernel):
         return self._each(lambda first, kernel: kernel.init_tuning(first), state.firsts)
 
     def noise(self, key: Array, state: GibbsState) -> tuple[Any, ...]:
-        order_key, *keys = random.split(key, len(self.updates) + 1)
+        order_key, *keys, trial_key = random.split(key, len(self.updates) + 2)
         noises = tuple(
             update.noise(key, first) if isinstance(update, Kernel) else key
             for update, key, first in zip(self.updates, keys, state.firsts, strict=True)
         )
-        return noises, random.uniform(order_key, len(keys)) if self.order == "random" else None
+        ranks = random.uniform(order_key, len(keys)) if self.order == "random" else None
+        return noises, ranks, trial_key
 
     def move(
         self, noise: tuple[Any, ...], target: LogDensity, state: GibbsState, tuning: Any
     ) -> tuple[GibbsState, GibbsInfo]:
-        noises, ranks = noise
+        noises, ranks, trial_key = noise
 
         def update_block(index: int, position: PyTree, moves: tuple) -> tuple[PyTree, tuple]:
             update, names = self.updates[index], self.blocks[index]
@@ -195,13 +204,14 @@ class Gibbs(Kernel):
                 lambda i, at: lax.switch(order[i], sweep, *at),
                 (state.position, blank),
             )
-        log_density = log_densities(target, position)
+        state = GibbsState(position, log_densities(target, position), state.firsts)
+        is_due = True if self.has_target is None else self.has_target
+        flows = trial_flows(trial_key, target, state, is_due) if self._has_own_moves() else None
         infos = [info for _, info in moves]
         rates = [info.acceptance for info in infos]
         flags = [info.diverged for info in infos if info.diverged is not None]
         diverged = functools.reduce(jnp.logical_or, flags) if flags else None
-        info = GibbsInfo(functools.reduce(jnp.minimum, rates), diverged, moves)
-        return GibbsState(position, log_density, state.firsts), info
+        return state, GibbsInfo(functools.reduce(jnp.minimum, rates), diverged, moves, flows)
 
     def adapt(self, tuning: Any, state: GibbsState, info: GibbsInfo, progress: Array) -> Any:
         return self._each(lambda own, move, k: k.adapt(own, *move, progress), tuning, info.moves)
@@ -216,18 +226,39 @@ class Gibbs(Kernel):
 
     def check(self, state: GibbsState) -> tuple[Problem, ...]:
         checks = self._each(lambda first, kernel: kernel.check(first), state.firsts)
-        return tuple(problem for problems in checks for problem in problems or ())
+        return tuple(
+            problem.replace(message=_in_block(names) + problem.message)
+            for names, problems in zip(self.blocks, checks, strict=True)
+            for problem in problems or ()
+        )
 
-    def tally(self, state: GibbsState, info: GibbsInfo) -> Array:
-        return (state.log_density == -jnp.inf).astype(np.int32)
+    def tally(self, state: GibbsState, info: GibbsInfo) -> Any:
+        is_lost = state.log_density == -jnp.inf
+        return None if info.flows is None else (is_lost.astype(np.int32), info.flows)
 
-    def report(self, tuning: Any, totals: Array) -> Report:
+    def report(self, tuning: Any, totals: Any) -> Report:
+        if totals is None:
+            return Report({}, ())
+        num_lost, flows = totals
         lost = doubtful(
-            totals.any(),
+            num_lost.any(),
             "A draw led to a position where the target's density is zero or NaN, so it is not "
             "from the target's conditional.",
         )
-        return Report({}, () if self.follows_target else (lost,))
+        advice = (
+            "Unless the chains have not mixed, a draw is not from the target's conditional, or a "
+            "proposal's density is wrong. Check that block first, and then those that it reads."
+        )
+        return Report({}, (lost, flows.imbalance(advice)))
+
+    def _has_own_moves(self) -> bool:
+        """Whether the user wrote a move that could be wrong for the target."""
+        return any(
+            update._has_own_moves()
+            if isinstance(update, Gibbs)
+            else isinstance(update, ExactDraw | MetropolisHastings)
+            for update in self.updates
+        )
 
     def _kernels(self) -> list[tuple[int, Kernel]]:
         pairs = zip(self.sizes, self.updates, strict=True)
@@ -253,6 +284,24 @@ class Gibbs(Kernel):
             raise ValueError(
                 f"No block updates {idle}. Add an update, or leave what is fixed out of init."
             )
+
+
+def _has_density(target: Target) -> Array:
+    """A target of None is flat, apart from the Jacobian of its constraints."""
+
+    def is_given(centre: PyTree) -> Array:
+        # A density may happen to be 0 at its centre.
+        moved = jax.tree.map(lambda x: x + 0.37 if x.dtype.kind == "f" else x == 0, centre)
+        both = jax.tree.map(lambda a, b: jnp.stack([a, b.astype(a.dtype)]), centre, moved)
+        whole, jacobian = (jax.vmap(f)(both) for f in (target, target.source.log_jacobian))
+        return ~jnp.isclose(whole, jacobian, atol=1e-4).all()
+
+    return evaluate(trace_function("target", is_given, target.centre), target.centre)
+
+
+def _in_block(names: Names) -> str:
+    """The start of a format string."""
+    return f"In block {names!r}: ".replace("{", "{{").replace("}", "}}")
 
 
 def _block(target: LogDensity, position: PyTree, names: Names) -> tuple[Conditional, PyTree]:

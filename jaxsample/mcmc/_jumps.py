@@ -50,7 +50,7 @@ def _find_peaks(target: LogDensity, sample: TracedFunction, centre: PyTree) -> P
 def jump(
     key: Array, mixture: Mixture, target: LogDensity, positions: PyTree
 ) -> tuple[PyTree, Int[Array, "region chain"]]:
-    """An independence Metropolis step. Also a one for the peak that each chain left, or for none."""
+    """An independence Metropolis step. Also marks the peak that each chain was at, or none."""
     density, flat = FlatDensity(target, Layout.of(positions)), flatten(positions)
     draw_key, accept_key = random.split(key)
     size = flat.shape[1]

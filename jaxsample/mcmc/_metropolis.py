@@ -16,13 +16,22 @@ from jaxsample._core.functions import (
     trace_function,
 )
 from jaxsample._core.trees import cast_like
-from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, State, accept_or_reject
+from jaxsample.mcmc._balance import Flows, trial_flows
+from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, Report, State, accept_or_reject
+
+# A trial costs as much as a step, and steps in a row say much the same.
+_SHARE_TESTED = 0.125
+
+
+class MetropolisInfo(Info):
+    flows: Flows
 
 
 class MetropolisHastings(Kernel):
     """Any proposal, with the Hastings (1970) correction, on pytrees of reals or integers.
 
-    Where there are constraints, proposals are made in the unconstrained space.
+    Where there are constraints, proposals are made in the unconstrained space. A wrong
+    correction shows in the draws, which are tested against the target.
 
     Attributes:
         propose: `propose(key, x)` gives one new position.
@@ -46,15 +55,16 @@ class MetropolisHastings(Kernel):
         require_scalar("log_proposal", log_proposal)
         return self.replace(propose=propose, log_proposal=log_proposal)
 
-    def noise(self, key: Array, state: State) -> tuple[Array, Array]:
-        propose_key, accept_key = random.split(key)
-        shape, dtype = state.log_density.shape, state.log_density.dtype
-        return random.split(propose_key, shape), random.uniform(accept_key, shape, dtype)
+    def noise(self, key: Array, state: State) -> tuple[Array, ...]:
+        propose_key, accept_key, trial_key = random.split(key, 3)
+        size, dtype = len(state.log_density), state.log_density.dtype
+        uniforms = random.uniform(accept_key, size + 1, dtype)
+        return random.split(propose_key, size), uniforms[1:], trial_key, uniforms[0] < _SHARE_TESTED
 
     def move(
-        self, noise: tuple[Array, Array], target: LogDensity, state: State, tuning: None
+        self, noise: tuple[Array, ...], target: LogDensity, state: State, tuning: None
     ) -> tuple[State, Info]:
-        keys, uniform = noise
+        keys, uniform, trial_key, is_tested = noise
         old = state.position
         new = jax.vmap(self.propose, in_axes=(0, -1), out_axes=-1)(keys, old)
         proposal = self.init(target, cast_like(new, old))
@@ -63,4 +73,15 @@ class MetropolisHastings(Kernel):
             log_proposal = jax.vmap(self.log_proposal, in_axes=-1)
             log_ratio += log_proposal(old, proposal.position) - log_proposal(proposal.position, old)
         state, acceptance = accept_or_reject(uniform, log_ratio, proposal, state)
-        return state, Info(acceptance.astype(uniform.dtype), None)
+        flows = trial_flows(trial_key, target, state, is_tested)
+        return state, MetropolisInfo(acceptance.astype(uniform.dtype), None, flows)
+
+    def tally(self, state: State, info: MetropolisInfo) -> Flows:
+        return info.flows
+
+    def report(self, tuning: None, totals: Flows) -> Report:
+        advice = (
+            "Unless the chains have not mixed, log_proposal(to, from_) is not the density of "
+            "propose, or is left out though the proposal is not symmetric."
+        )
+        return Report({}, (totals.imbalance(advice),))

@@ -146,7 +146,7 @@ class Peaks(Struct):
         return cls(mixture, units + jnp.log(masses), errors, is_whole), log_weights, claims
 
     def due_shares(self, seen: PerPeak, log_evidence: Array) -> PerPeak:
-        """Of the whole mass, given the shares that tempering saw, and the evidence that it found."""
+        """Of the whole mass, given the shares and the evidence that tempering found."""
         log_rest = log_evidence + jnp.log(jnp.maximum(1 - seen.sum(), 0))
         return jax.nn.softmax(jnp.append(self.log_masses, log_rest))[:-1]
 
@@ -172,7 +172,7 @@ class Peaks(Struct):
 def _fit(density: FlatDensity, top: Array, spread: Array) -> tuple[Array, ...]:
     """One component, from the normal whose gradients match the target's on average.
 
-    It begins as Laplace's approximation, and widens. Unlike that, it suits a skewed or pointed peak.
+    Unlike Laplace's approximation, it suits a skewed or pointed peak, and needs no Hessian.
     """
     design = _design(len(top)).astype(top.dtype)
 

@@ -82,6 +82,16 @@ def test_walkers_on_a_line_are_refused():
         js.mcmc.sample(KEY, skewed, starts=starts, kernel=Stretch())
 
 
+def test_a_coordinate_that_the_starts_share_is_named():
+    starts = np.random.default_rng(0).normal(MEAN, size=(512, 3))
+    starts[:, 1] = 0.5
+    with pytest.raises(js.SamplingError, match=r"one value of x\[1\]"):
+        js.mcmc.sample(KEY, skewed, starts=starts, kernel=Stretch())
+    kernel = js.mcmc.Gibbs({"w": Stretch()})
+    with pytest.raises(js.SamplingError, match=r"In block 'w': .* x\[1\]"):
+        js.mcmc.sample(KEY, lambda at: skewed(at["w"]), starts={"w": starts}, kernel=kernel)
+
+
 @pytest.mark.parametrize("settings", [{"scale": 1.0}, {"differential": 1.5}])
 def test_bad_settings(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
