@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax.nn import logsumexp
 from scipy import stats
 
 BANANA_LOG_EVIDENCE = 9.914246
@@ -36,3 +37,7 @@ def conjugate_regression():
     sd = numpyro.sample("precision", dist.Gamma(3.0, 2.0)) ** -0.5
     weights = numpyro.sample("weights", dist.Normal(0, sd).expand([3]))
     numpyro.sample("y", dist.Normal(FEATURES @ weights, sd), obs=OUTCOMES)
+
+
+def normal_mixture(means, sds, weights, x):
+    return logsumexp(jnp.log(weights) + dist.Normal(means, sds[:, None]).log_prob(x).sum(1))

@@ -293,8 +293,8 @@ def _has_density(target: Target) -> Array:
         # A density may happen to be 0 at its centre.
         moved = jax.tree.map(lambda x: x + 0.37 if x.dtype.kind == "f" else x == 0, centre)
         both = jax.tree.map(lambda a, b: jnp.stack([a, b.astype(a.dtype)]), centre, moved)
-        whole, jacobian = (jax.vmap(f)(both) for f in (target, target.source.log_jacobian))
-        return ~jnp.isclose(whole, jacobian, atol=1e-4).all()
+        jacobians = jax.vmap(target.source.log_jacobian)(both)
+        return ~jnp.isclose(jax.vmap(target.log_density)(both), jacobians, atol=1e-4).all()
 
     return evaluate(trace_function("target", is_given, target.centre), target.centre)
 

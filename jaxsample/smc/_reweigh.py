@@ -16,11 +16,15 @@ from jaxsample._core.struct import Struct
 from jaxsample._core.trees import tree_where
 from jaxsample.mcmc._climb import FlatDensity
 from jaxsample.mcmc._flat import Layout, flatten
-from jaxsample.mcmc._kernel import LogDensity
 from jaxsample.mcmc._peaks import FEWEST_DRAWS, Mixture, Peaks
-from jaxsample.mcmc._search import Maxima
+from jaxsample.mcmc._search import NUM_DRAWS, Maxima, find_maxima
 from jaxsample.smc._cloud import ancestors_of
+from jaxsample.smc._stages import MOST_STAGES, Annealing, Population
 
+# For keys that no stage has.
+_SEARCH_STAGE, _REWEIGH_STAGE = MOST_STAGES + 1, MOST_STAGES + 2
+# The search costs about this many gradients for each particle.
+_TRIALS_PER_PARTICLE, _MOST_TRIALS = 12, 2**20
 # With this many draws for each particle, few are chosen twice.
 _DRAWS_PER_PARTICLE = 3
 # A mode's share may be off by this much, beyond the errors of both estimates.
@@ -37,40 +41,53 @@ class Particles(Struct):
     checks: tuple[Problem, ...]
 
 
-def may_have_missed(maxima: Maxima, log_densities: Array) -> Array:
+@tuned_jit(runs_briefly=True)
+def search(job: Annealing, first: Population) -> Maxima | None:
+    """From the first population, which the prior drew."""
+    num_trials = min(_TRIALS_PER_PARTICLE * len(first.log_likelihoods), _MOST_TRIALS)
+    draws = job.devices.whole(jax.tree.map(lambda x: x[..., :NUM_DRAWS], first.state.position))
+    key = random.fold_in(job.key, _SEARCH_STAGE)
+    return job.devices.whole(find_maxima(key, job.posterior, draws, num_trials))
+
+
+def with_missed_modes(job: Annealing, last: Population, maxima: Maxima | None) -> Particles:
+    """Outside `jit`, a posterior with one plain peak compiles no importance sampling."""
+    particles, is_suspect = _as_found(last, maxima, job.devices)
+    if maxima is None:
+        return particles
+    arguments = job, maxima, particles
+    if is_bare():
+        return _reweigh(*arguments) if is_suspect else particles
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_reweigh, *arguments).checks)
+    unchanged = particles.replace(checks=blank)
+    return lax.cond(is_suspect, lambda: _reweigh(*arguments), lambda: unchanged)
+
+
+@tuned_jit(runs_briefly=True)
+def _as_found(at: Population, maxima: Maxima | None, devices: Devices) -> tuple[Particles, Array]:
+    """What the stages found, and whether they may have missed a mode."""
+    stderr = at.evidence.stderr(jnp.zeros_like(at.log_likelihoods))
+    is_suspect = maxima is not None and _may_have_missed(maxima, at.state.log_density)
+    stderr, count, is_suspect = devices.whole((stderr, jnp.int32(0), (at.beta == 1) & is_suspect))
+    return Particles(at.state.position, at.evidence.total, stderr, count, ()), is_suspect
+
+
+def _may_have_missed(maxima: Maxima, log_densities: Array) -> Array:
     """False if one maximum alone is in the running, and the particles are as high as it implies."""
     dimension = len(maxima.flat)
     heights = maxima.log_density - log_densities.mean()
     # A normal's draws lie dimension / 2 below its top.
     is_above = heights[0] > dimension / 2 + dimension**0.5 / 2 + 1
+    # To matter, a lower maximum would have to be over 100 times as wide in every dimension.
     return is_above | (heights[1] > -10 - 5 * dimension)
 
 
-def reweigh_if(
-    is_needed: Array,
-    key: Array,
-    target: LogDensity,
-    maxima: Maxima,
-    particles: Particles,
-    devices: Devices,
-) -> Particles:
-    """Outside `jit`, a run that does not need it compiles nothing."""
-    arguments = key, target, maxima, particles, devices
-    if is_bare():
-        return _reweigh(*arguments) if is_needed else particles
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_reweigh, *arguments).checks)
-    return lax.cond(
-        is_needed, lambda: _reweigh(*arguments), lambda: particles.replace(checks=blank)
-    )
-
-
 @tuned_jit(runs_briefly=True)
-def _reweigh(
-    key: Array, target: LogDensity, maxima: Maxima, particles: Particles, devices: Devices
-) -> Particles:
+def _reweigh(job: Annealing, maxima: Maxima, particles: Particles) -> Particles:
     """In the regions of whole peaks, importance sampling takes the place of the particles."""
-    draw_key, resample_key, order_key = random.split(key, 3)
-    density = FlatDensity(lax.stop_gradient(target), Layout.of(particles.positions))
+    draw_key, resample_key, order_key = random.split(random.fold_in(job.key, _REWEIGH_STAGE), 3)
+    devices = job.devices
+    density = FlatDensity(lax.stop_gradient(job.posterior), Layout.of(particles.positions))
     flat = flatten(particles.positions)
     size, log_evidence = flat.shape[1], particles.log_evidence.astype(flat.dtype)
 

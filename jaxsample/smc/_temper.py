@@ -9,11 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jaxsample import random
+from jaxsample._core.ahead import compile_ahead
 from jaxsample._core.arguments import as_count, as_key, as_setting, require
 from jaxsample._core.batch_last import suits_plain_loops
 from jaxsample._core.batches import part_size
 from jaxsample._core.devices import Devices, MeshLike, as_devices, is_readable
+from jaxsample._core.float64 import with_enough_precision
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.memory import require_room
@@ -37,11 +38,10 @@ from jaxsample._core.trees import dimension_of, num_bytes
 from jaxsample.mcmc import HMC, Kernel
 from jaxsample.mcmc._conditional import in_parts
 from jaxsample.mcmc._kernel import require_nestable
-from jaxsample.mcmc._search import NUM_DRAWS, Maxima, find_maxima
 from jaxsample.mcmc._split import split_over
 from jaxsample.smc._cloud import USUAL_PARTICLES
 from jaxsample.smc._posterior import as_posterior, mass_at_bound, undeclared_simplex
-from jaxsample.smc._reweigh import Particles, may_have_missed, reweigh_if
+from jaxsample.smc._reweigh import Particles, search, with_missed_modes
 from jaxsample.smc._stages import MOST_STAGES, Annealing, Population
 from jaxsample.targets._resolve import off_mesh
 from jaxsample.weights._shares import MOST_SLOTS
@@ -50,8 +50,6 @@ _WORKING_COPIES = 16
 _FEWEST_PARTICLES = 32
 _LARGEST_STDERR, _STUCK_CORRELATION = 0.5, 0.9
 _FEWEST_SURVIVORS = 50
-# The search for modes costs about as much as this many gradients for each particle.
-_TRIALS_PER_PARTICLE, _MOST_TRIALS = 12, 2**20
 
 
 class Tempering(Checked):
@@ -63,6 +61,7 @@ class Tempering(Checked):
         num_moves: the kernel's steps, over all stages.
         num_reweighed_modes: those that the stages missed or gave the wrong share, and whose samples
             and mass come from importance sampling instead.
+        float64_reason: why the run was made in float64, if the library chose that.
     """
 
     samples: PyTree
@@ -73,6 +72,7 @@ class Tempering(Checked):
     num_moves: Array
     num_reweighed_modes: Array
     num_particles: int = static()
+    float64_reason: str | None = static(default=None)
 
     def _facts(self) -> str:
         facts = (
@@ -81,6 +81,8 @@ class Tempering(Checked):
         )
         if self.num_reweighed_modes:
             facts += f"; modes reweighed by importance sampling: {self.num_reweighed_modes}"
+        if self.float64_reason:
+            facts += f"\nIt ran in float64. {self.float64_reason}"
         if not is_readable(self.samples):
             return facts
         samples = named_leaves(jax.device_get(self.samples))
@@ -139,37 +141,49 @@ def temper(
     require(ess_share < 1, "ess_share must be below 1.")
     if mesh is not None:
         prior, log_likelihood = off_mesh(prior), off_mesh(log_likelihood)
-    posterior = as_posterior(prior, log_likelihood, constraints)
-    position = posterior.prior.sample.output
-    held = _WORKING_COPIES * size * num_bytes(position)
-    require_room("The particles", held, "Use fewer.", devices.free_memory)
-    kernel = kernel.with_constraints(posterior.target).prepare(posterior.log_likelihood, position)
-    kernel = split_over(devices, kernel)
-    kernel.num_groups(dimension_of(position), size)
-    if max_moves is None:
-        max_moves = kernel.default_warmup(dimension_of(position), size) // 16
-    most = np.int32(as_count("max_moves", max_moves, maximum=2**20))
-    batch_size = part_size(batch_size, share, posterior.log_likelihood)
-    costly = in_parts(posterior.log_likelihood, batch_size)
-    job = devices.whole(Annealing(key, posterior.prior, costly, kernel, ess_share, most))
 
+    def run() -> Tempering:
+        posterior = as_posterior(prior, log_likelihood, constraints)
+        position = posterior.prior.sample.output
+        held = _WORKING_COPIES * size * num_bytes(position)
+        require_room("The particles", held, "Use fewer.", devices.free_memory)
+        own = kernel.with_constraints(posterior.target).prepare(posterior.log_likelihood, position)
+        own, dimension = split_over(devices, own), dimension_of(position)
+        own.num_groups(dimension, size)
+        most = own.default_warmup(dimension, size) // 16 if max_moves is None else max_moves
+        most = as_count("max_moves", most, maximum=2**20)
+        part = part_size(batch_size, share, posterior.log_likelihood)
+        costly = in_parts(posterior.log_likelihood, part)
+        job = Annealing(key, posterior.prior, costly, own, ess_share, np.int32(most))
+        return _run(*devices.whole((job, posterior.target.to_values)), size, progress)
+
+    result = with_enough_precision(run)
+    announce(result)
+    return result
+
+
+def _run(job: Annealing, to_values: TracedFunction, size: int, progress: bool | None) -> Tempering:
+    if is_bare() and job.devices.mesh is None:
+        compile_ahead(lambda: _rehearse(job, size), job, size)
     population, checks = _begin(job, size)
     raise_if_invalid(checks)
-    maxima = _search(job, population.state.position)
+    maxima = search(job, population)
     if is_bare():
-        with ChunkedLoop(progress, devices) as loop:
+        with ChunkedLoop(progress, job.devices) as loop:
             while not population.is_done:
                 loop.plan(1)
                 population = loop.run("Tempering", lambda at, *_: _advance(job, at), population, 1)
     else:
         population = _advance_to_end(job, population)
-    particles, is_suspect, reweigh_key = _conclude(job, population, maxima)
-    if maxima is not None:
-        particles = reweigh_if(is_suspect, reweigh_key, job.posterior, maxima, particles, devices)
-    to_values = devices.whole(posterior.target.to_values)
-    result = _finish(population, particles, to_values, checks, devices)
-    announce(result)
-    return result
+    particles = with_missed_modes(job, population, maxima)
+    return _finish(population, particles, to_values, checks, job.devices)
+
+
+def _rehearse(job: Annealing, size: int) -> None:
+    """Call each of the larger programs once."""
+    population, _ = _begin(job, size)
+    _advance(job, population)
+    search(job, population)
 
 
 @tuned_jit(runs_briefly=True, static_argnums=1)
@@ -192,14 +206,6 @@ def _begin(job: Annealing, size: int) -> tuple[Population, tuple[Problem, ...]]:
     )
 
 
-@tuned_jit(runs_briefly=True)
-def _search(job: Annealing, draws: PyTree) -> Maxima | None:
-    num_trials = min(_TRIALS_PER_PARTICLE * jax.tree.leaves(draws)[0].shape[-1], _MOST_TRIALS)
-    draws = job.devices.whole(jax.tree.map(lambda leaf: leaf[..., :NUM_DRAWS], draws))
-    key = random.fold_in(job.key, MOST_STAGES + 1)
-    return job.devices.whole(find_maxima(key, job.posterior, draws, num_trials))
-
-
 def _suits_plain_loops(job: Annealing, population: Population) -> bool:
     return suits_plain_loops(job, len(population.log_likelihoods) // job.devices.count)
 
@@ -212,20 +218,6 @@ def _advance(job: Annealing, population: Population) -> Population:
 @tuned_jit()
 def _advance_to_end(job: Annealing, population: Population) -> Population:
     return lax.while_loop(lambda at: ~at.is_done, job.advance, population)
-
-
-@tuned_jit(runs_briefly=True)
-def _conclude(
-    job: Annealing, at: Population, maxima: Maxima | None
-) -> tuple[Particles, Array, Array]:
-    """What the stages found, whether they may have missed a mode, and a key to add it with."""
-    stderr = at.evidence.stderr(jnp.zeros_like(at.log_likelihoods))
-    is_suspect = maxima is not None and may_have_missed(maxima, at.state.log_density)
-    key = random.fold_in(job.key, MOST_STAGES + 2)
-    stderr, count, *rest = job.devices.whole(
-        (stderr, jnp.int32(0), (at.beta == 1) & is_suspect, key)
-    )
-    return Particles(at.state.position, at.evidence.total, stderr, count, ()), *rest
 
 
 @tuned_jit(runs_briefly=True)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from jax.tree_util import Partial
 
 import jaxsample as js
 from jaxsample.mcmc import Enumeration, Gibbs, ParallelTempering, RandomWalk
@@ -96,6 +97,26 @@ def test_gibbs_inside_crosses_between_discrete_modes():
     result = js.mcmc.sample(KEY, target, {"k": 0, "x": -8.0}, kernel=kernel, num_draws=1000)
     assert_mean(result.draws["k"], 0.7)
     assert abs(result.log_evidence) < 4 * result.log_evidence_stderr
+
+
+@pytest.mark.slow
+def test_a_mode_a_third_as_wide_gets_its_weight():
+    means, sds = np.array([[-5.0] * 10, [5.0] * 10]), np.array([1, 1 / 3])
+    target = Partial(hard_targets.normal_mixture, means, sds, np.full(2, 0.5))
+    result = js.mcmc.sample(KEY, target, np.zeros(10), kernel=ParallelTempering(wide(10)))
+    assert_mean(result.draws[..., 0] > 0, 0.5)
+    assert_mean((result.draws[..., 0] > 0) * (result.draws[..., 1] - 5) ** 2, 0.5 / 9)
+    assert abs(result.log_evidence) < 4 * result.log_evidence_stderr < 0.2
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_mode_that_jumps_do_not_reach_is_reported():
+    """The slab has no peak of its own, so the mixture does not cover it."""
+    means, sds = np.zeros((2, 4)), np.array([1, 1e-3])
+    target = Partial(hard_targets.normal_mixture, means, sds, np.full(2, 0.5))
+    kernel = ParallelTempering(wide(4, 2.0), RandomWalk(1.0), num_rungs=4)
+    with pytest.warns(js.SamplingWarning, match=r"passed by a mode that holds about [45]\d%"):
+        js.mcmc.sample(KEY, target, np.zeros(4), kernel=kernel, num_warmup=300, num_draws=300)
 
 
 @pytest.mark.parametrize(

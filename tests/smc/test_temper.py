@@ -1,3 +1,5 @@
+import warnings
+
 import distrax
 import jax
 import jax.numpy as jnp
@@ -70,13 +72,39 @@ def test_invalid_likelihoods(settings, message):
         measure(**settings)
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [({"lowest": 200.0, "sd": 1e3}, "Only .* draws of the prior"), ({"offset": -1e8}, "float64")],
-)
-def test_doubtful_likelihoods(settings, message):
-    with pytest.warns(js.SamplingWarning, match=message):
-        assert not measure(**settings).ok
+def test_few_survivors_are_reported():
+    with pytest.warns(js.SamplingWarning, match="Only .* draws of the prior"):
+        assert not measure(lowest=200.0, sd=1e3).ok
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_likelihood_too_large_for_float32_runs_in_float64():
+    result = measure(offset=-1e8)
+    assert result.samples.dtype == np.float64
+    assert "It ran in float64. The log density is about 1.0e+08" in repr(result)
+    assert_evidence(result, np.log(stats.cauchy.expect(stats.norm(3).pdf)) - 1e8, 0.05)
+
+
+@pytest.mark.slow(optimised=False)
+def test_under_jit_rounding_is_reported():
+    assert "float64" in jax.jit(lambda: measure(offset=-1e8, num_particles=500))().problems[0]
+
+
+@pytest.mark.slow(optimised=False)
+def test_at_most_two_false_alarms_in_two_hundred_healthy_runs():
+    """Heavy tails, and a second peak in each coordinate, so that the search has peaks to weigh."""
+    prior, data = dist.Cauchy(0.0, 1.0).expand([3]).to_event(1), np.array([0.0, 6.0, -9.0])
+
+    def likelihood(x):
+        return -jnp.log1p((x - data) ** 2).sum()
+
+    with warnings.catch_warnings(action="ignore", category=js.SamplingWarning):
+        keys = jax.random.split(KEY, 200)
+        results = [js.smc.temper(key, prior, likelihood, num_particles=500) for key in keys]
+    alarms = [result.problems for result in results if not result.ok]
+    assert len(alarms) <= 2, alarms
+    evidences = np.exp([[result.log_evidence] for result in results])
+    assert_mean(evidences, np.prod(np.pi * stats.cauchy.pdf(data, scale=2)))
 
 
 @pytest.mark.slow(optimised=False)
