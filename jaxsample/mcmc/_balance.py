@@ -53,7 +53,9 @@ def trial_flows(key: Array, target: LogDensity, state: State, is_due: ArrayLike)
     zeros = jnp.zeros((len(names), 2, count), np.float32)
     if count < _FEWEST_CHAINS:
         return Flows(zeros, names)
-    return Flows(lax.cond(is_due, lambda: _net_flows(key, target, state), lambda: zeros), names)
+    # A traced target can be an argument of jit, which then traces the trial once for all uses.
+    try_moves = _shared_net_flows if isinstance(target, Struct) else _net_flows
+    return Flows(lax.cond(is_due, lambda: try_moves(key, target, state), lambda: zeros), names)
 
 
 def _net_flows(key: Array, target: LogDensity, state: State) -> Array:
@@ -63,7 +65,7 @@ def _net_flows(key: Array, target: LogDensity, state: State) -> Array:
     pairs = (_trial(leaf, chosen == index, *uniforms) for index, leaf in enumerate(leaves))
     trials, directions = zip(*pairs, strict=True)
     direction = jnp.stack(directions)
-    gain = log_densities(target, structure.unflatten(trials)) - state.log_density
+    gain = log_densities(target, jax.tree.unflatten(structure, trials)) - state.log_density
     gain = jnp.where(jnp.isnan(gain), -jnp.inf, gain)
     # On a flat target, rounding alone might lean one way.
     rounding = 1e-3 + 16 * np.finfo(gain.dtype).eps * abs(state.log_density)
@@ -71,6 +73,9 @@ def _net_flows(key: Array, target: LogDensity, state: State) -> Array:
     # Barker's rule of acceptance.
     flows = jax.nn.sigmoid(gain) * jnp.stack([abs(direction) * uphill, direction], 1)
     return flows.astype(np.float32)
+
+
+_shared_net_flows = jax.jit(_net_flows)
 
 
 def _trial(leaf: Array, is_tried: Array, uniform: Array, size: Array) -> tuple[Array, Array]:

@@ -53,7 +53,7 @@ def _whole(target: TracedFunction, position: PyTree, choice: Array) -> _Value:
 
 
 def _evaluate(jaxpr: Jaxpr, inputs: list[_Value], choice: Array) -> list[_Value]:
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+    values: dict[Any, _Value] = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
     def read(atom: Any) -> _Value:
         return _Value(atom.val, -1) if isinstance(atom, Literal) else values[atom]

@@ -10,30 +10,38 @@ from jaxsample import random
 from jaxsample._core.batches import part_size
 from jaxsample._core.distributions import Distribution
 from jaxsample._core.functions import TracedFunction
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.platform import is_bare, tuned_jit
 from jaxsample._core.problems import Problem
 from jaxsample.mcmc._climb import FlatDensity
 from jaxsample.mcmc._conditional import in_parts
 from jaxsample.mcmc._flat import Layout, flatten
 from jaxsample.mcmc._kernel import LogDensity, accept_or_reject
 from jaxsample.mcmc._peaks import FEWEST_DRAWS, Mixture, Peaks
-from jaxsample.mcmc._search import NUM_DRAWS, find_maxima
+from jaxsample.mcmc._search import NUM_DRAWS, Maxima, find_maxima
 from jaxsample.random._draws import draw_batch
 
 _NUM_TRIALS = 2**17
 
 
 def find_peaks(target: TracedFunction, reference: Distribution, centre: PyTree) -> Peaks | None:
-    """From `centre` and draws of the reference. None if the target cannot be climbed."""
+    """From `centre` and draws of the reference. None if jumps are known not to be needed."""
     density = in_parts(target, part_size(None, FEWEST_DRAWS, target))
-    return _find_peaks(density, reference.sample, centre)
+    maxima, is_needed = _search(density, reference.sample, centre)
+    if maxima is None or (is_bare() and not is_needed):
+        return None
+    return _weigh(density, centre, maxima)
+
+
+def _keys() -> Array:
+    """A kernel is prepared without the run's key. The peaks only steer moves that are exact."""
+    return random.split(jax.random.key(0, impl="threefry2x32"), 3)
 
 
 @tuned_jit(runs_briefly=True)
-def _find_peaks(target: LogDensity, sample: TracedFunction, centre: PyTree) -> Peaks | None:
-    # A kernel is prepared without the run's key. The peaks only steer moves that are exact.
-    start_key, search_key, weigh_key = random.split(jax.random.key(0, impl="threefry2x32"), 3)
-    target, sample, centre = lax.stop_gradient((target, sample, centre))
+def _search(
+    target: LogDensity, sample: TracedFunction, centre: PyTree
+) -> tuple[Maxima | None, Array]:
+    start_key, search_key, _ = _keys()
     draws = jax.tree.map(
         lambda own, others: others.astype(own.dtype).at[..., 0].set(own),
         centre,
@@ -41,10 +49,18 @@ def _find_peaks(target: LogDensity, sample: TracedFunction, centre: PyTree) -> P
     )
     maxima = find_maxima(search_key, target, draws, _NUM_TRIALS)
     if maxima is None:
-        return None
-    density = FlatDensity(target, Layout.of(draws))
+        return None, jnp.array(False)
+    # In a mixture, a lone maximum may be a spike that stands on a slab.
+    is_needed = maxima.count > (0 if maxima.has_mixture else 1)
+    return maxima.replace(log_density=jnp.where(is_needed, maxima.log_density, -jnp.inf)), is_needed
+
+
+@tuned_jit(runs_briefly=True)
+def _weigh(target: LogDensity, centre: PyTree, maxima: Maxima) -> Peaks:
+    layout = Layout.of(jax.tree.map(lambda leaf: leaf[..., None], centre))
+    density = FlatDensity(lax.stop_gradient(target), layout)
     mixture = Mixture.fitted(density, maxima)
-    return Peaks.weighed(density, mixture, mixture.draw(weigh_key, FEWEST_DRAWS))[0]
+    return Peaks.weighed(density, mixture, mixture.draw(_keys()[2], FEWEST_DRAWS))[0]
 
 
 def jump(

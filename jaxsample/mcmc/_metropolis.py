@@ -20,7 +20,7 @@ from jaxsample.mcmc._balance import Flows, trial_flows
 from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, Report, State, accept_or_reject
 
 # A trial costs as much as a step, and steps in a row say much the same.
-_SHARE_TESTED = 0.125
+_SHARE_TESTED = 1 / 16
 
 
 class MetropolisInfo(Info):

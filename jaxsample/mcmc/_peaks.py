@@ -39,6 +39,17 @@ _MOST_UNCLAIMED, _LARGEST_ERROR = 0.03, 0.05
 _LEAST_MISSED = 0.01
 # If every slot holds a peak, and this much mass was missed in them, there may be more like them.
 _MISSED_IN_MANY = 0.2
+_MOST_SHOWN = 10
+
+
+class _Place(Struct):
+    """A flat position, which a message shows briefly."""
+
+    flat: Array
+
+    def __format__(self, spec: str) -> str:
+        shown = ", ".join(f"{value:.3g}" for value in self.flat[:_MOST_SHOWN])
+        return f"[{shown}{', ...' * (len(self.flat) > _MOST_SHOWN)}]"
 
 
 class Mixture(Struct):
@@ -165,7 +176,7 @@ class Peaks(Struct):
             "a reference that is a mixture around all the modes.",
             due=due[worst],
             seen=seen[worst],
-            place=self.mixture.means[worst],
+            place=_Place(self.mixture.means[worst]),
         )
 
 
@@ -174,7 +185,7 @@ def _fit(density: FlatDensity, top: Array, spread: Array) -> tuple[Array, ...]:
 
     Unlike Laplace's approximation, it suits a skewed or pointed peak, and needs no Hessian.
     """
-    design = _design(len(top)).astype(top.dtype)
+    design = jnp.asarray(_design(len(top)), top.dtype)
 
     def refit(_: Array, at: tuple[Array, ...]) -> tuple[Array, ...]:
         mean, root, whitener, log_norm, _ = at
@@ -198,7 +209,7 @@ def _fit(density: FlatDensity, top: Array, spread: Array) -> tuple[Array, ...]:
     widths, half = _FIRST_WIDTH * (spread + abs(top)), len(top) / 2
     constant = math.lgamma(_DEGREES / 2 + half) - math.lgamma(_DEGREES / 2)
     log_norm = constant - half * math.log(_DEGREES * math.pi) - jnp.log(widths).sum()
-    start = (top, jnp.diag(widths), jnp.diag(1 / widths), log_norm, jnp.asarray(design[0]))
+    start = (top, jnp.diag(widths), jnp.diag(1 / widths), log_norm, design[0])
     *fit, log_weights = lax.fori_loop(0, _NUM_FITS, refit, start)
     log_bound = jnp.sort(log_weights)[len(log_weights) * 9 // 10] + _HEADROOM
     is_usable = jnp.isfinite(log_bound + sum(part.sum() for part in fit))
@@ -212,5 +223,5 @@ def _design(dimension: int) -> np.ndarray:
     return np.hstack([half, -half])
 
 
-def _t_shape(white: Matrix | np.ndarray) -> Array:
+def _t_shape(white: Matrix) -> Array:
     return -(_DEGREES + len(white)) / 2 * jnp.log1p((white**2).sum(0) / _DEGREES)

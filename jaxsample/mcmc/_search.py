@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jaxsample import random
 from jaxsample._core.functions import NOT_DIFFERENTIABLE
 from jaxsample._core.fusion import matmul
 from jaxsample._core.platform import tuned_jit
-from jaxsample._core.struct import Struct
+from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import dimension_of, one_of, tree_where
 from jaxsample.mcmc._climb import FlatDensity, climb
 from jaxsample.mcmc._components import by_component
@@ -41,11 +41,13 @@ class Maxima(Struct):
 
     Attributes:
         spread: of the reference, in each coordinate.
+        has_mixture: whether the target is written with one.
     """
 
     flat: Matrix
     log_density: Float[Array, " slot"]
     spread: Float[Array, " dimension"]
+    has_mixture: bool = static()
 
     @property
     def count(self) -> Array:
@@ -67,7 +69,7 @@ class Maxima(Struct):
         count, chosen, _ = lax.while_loop(
             lambda at: (at[0] < MOST_MAXIMA) & (at[2].max() > -jnp.inf),
             take_highest,
-            (0, jnp.zeros(MOST_MAXIMA, int), heights),
+            (jnp.int32(0), jnp.zeros(MOST_MAXIMA, int), heights),
         )
         heights = jnp.where(slots < count, heights[chosen], -jnp.inf)
         return self.replace(flat=flat[:, chosen], log_density=heights)
@@ -136,9 +138,7 @@ class _Region(Struct):
 
 
 @tuned_jit(runs_briefly=True)
-def find_maxima(
-    key: Array, target: LogDensity, draws: PyTree, num_trials: ArrayLike
-) -> Maxima | None:
+def find_maxima(key: Array, target: LogDensity, draws: PyTree, num_trials: int) -> Maxima | None:
     """Search among and around `draws` of a reference. None if the target cannot be climbed."""
     target, draws = lax.stop_gradient((target, draws))
     density = FlatDensity(target, Layout.of(draws))
@@ -167,7 +167,8 @@ def find_maxima(
         return turn + 1, found, (turn == 0) | (found.count > known.count)
 
     blank = jnp.zeros((len(flat), MOST_MAXIMA), flat.dtype)
-    start = (jnp.int32(0), Maxima(blank, blank[0] - np.inf, region.spread[:, 0]), jnp.array(True))
+    none = Maxima(blank, blank[0] - np.inf, region.spread[:, 0], parts is not None)
+    start = (jnp.int32(0), none, jnp.array(True))
     return lax.while_loop(lambda at: (at[0] < _MOST_ROUNDS) & at[2], search, start)[1]
 
 

@@ -68,7 +68,7 @@ class Annealing(Struct):
 
     @property
     def posterior(self) -> Tempered:
-        return Tempered(self.prior.log_prob, self.log_likelihood, 1.0, np.float32(1))
+        return Tempered(self.prior.log_prob, self.log_likelihood, 1.0, jnp.float32(1))
 
     def begin(self, size: int) -> tuple[Population, tuple[Problem, ...]]:
         positions = draw_batch(self.prior.sample, random.fold_in(self.key, 0), size, axis=-1)

@@ -155,7 +155,8 @@ def temper(
         part = part_size(batch_size, share, posterior.log_likelihood)
         costly = in_parts(posterior.log_likelihood, part)
         job = Annealing(key, posterior.prior, costly, own, ess_share, np.int32(most))
-        return _run(*devices.whole((job, posterior.target.to_values)), size, progress)
+        job, to_values = devices.whole((job, posterior.target.to_values))
+        return _run(job, to_values, size, progress)
 
     result = with_enough_precision(run)
     announce(result)

@@ -81,31 +81,38 @@ def test_skewed_modes_of_a_models_positive_site():
     assert abs(result.log_evidence - np.log(2)) < 4 * result.log_evidence_stderr < 0.1
 
 
-def _beside_a_funnel(degrees, weight, x):
-    """Normalised. The funnel has no peak, and its neck is far higher than the narrow mode."""
-    neck = (
+def _draw_funnel(key):
+    z = jax.random.normal(key, (10,))
+    return (z * jnp.exp(z[0])).at[0].set(2 * z[0])
+
+
+def _funnel(x):
+    """It has no peak, and its neck is far higher than any mode."""
+    return (
         dist.Normal(0, 2).log_prob(x[0]) + dist.Normal(0, jnp.exp(x[0] / 2)).log_prob(x[1:]).sum()
     )
+
+
+def _over_funnel(degrees, weight, x):
     narrow = dist.StudentT(degrees, 5.0, 0.01).log_prob(x).sum()
-    both = jnp.logaddexp(jnp.log1p(-weight) + neck, jnp.log(weight) + narrow)
-    return both - PRIOR.log_prob(x)
+    return jnp.logaddexp(jnp.log1p(-weight) + _funnel(x), jnp.log(weight) + narrow) - _funnel(x)
 
 
 def beside_a_funnel(degrees, weight):
-    likelihood = Partial(_beside_a_funnel, *jnp.array([degrees, weight]))
-    return js.smc.temper(KEY, PRIOR, likelihood, num_particles=2000, kernel=WALK)
+    likelihood = Partial(_over_funnel, *jnp.array([degrees, weight]))
+    return js.smc.temper(KEY, (_draw_funnel, _funnel), likelihood, num_particles=2000, kernel=WALK)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 @pytest.mark.parametrize("weight", [0.0, 0.5])
 def test_a_funnel_is_no_alarm_and_keeps_its_particles(weight):
     result = beside_a_funnel(100.0, weight)
     assert result.num_reweighed_modes == (weight > 0)
-    assert abs(np.mean(abs(result.samples - 5).max(1) < 0.1) - weight) < 0.15
-    assert abs(result.log_evidence) < 4 * result.log_evidence_stderr < 1
+    assert abs(np.mean(abs(result.samples - 5).max(1) < 0.1) - weight) < 0.04
+    assert abs(result.log_evidence) < 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_a_missed_mode_that_no_component_fits_is_reported():
     with pytest.warns(js.SamplingWarning, match="passed by a mode"):
         beside_a_funnel(1.0, 0.5)
