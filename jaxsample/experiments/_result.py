@@ -12,6 +12,7 @@ from jaxsample._core.float64 import kept_wide, precision_of
 from jaxsample._core.functions import TracedFunction, evaluate
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.problems import Checked, blank_if, is_invalid
+from jaxsample._core.rerun import float64_note
 from jaxsample._core.struct import static
 from jaxsample.diagnostics import Summary, summary
 from jaxsample.mcmc import Moments, Result
@@ -81,7 +82,7 @@ class Sweep(Checked):
         if not is_concrete(self.checks) or np.ndim(self.thin) != 1:
             return "Sweep, traced or mapped"
         sizes = f"{self.fits.num_chains} chains x {self.fits.num_draws} draws"
-        sizes += f", in float64. {self.float64_reason}" if self.float64_reason else ""
+        sizes += float64_note(self.float64_reason)
         return "\n".join(
             [f"{int(np.sum(self.ok)):,} of {len(self):,} fits ok; {sizes}", *first_problems(self)]
         )

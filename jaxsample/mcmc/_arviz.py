@@ -8,6 +8,7 @@ import jax
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.extras import import_extra
+from jaxsample._core.functions import TRACING
 from jaxsample._core.names import named_leaves
 from jaxsample.targets._numpyro import Model
 
@@ -32,7 +33,8 @@ def to_arviz(
         groups["log_likelihood"] = named_leaves(
             values if isinstance(values, dict) else {"y": values}
         )
-    with warnings.catch_warnings():
+    # The filters are shared by all threads.
+    with TRACING, warnings.catch_warnings():
         # ArviZ suspects swapped axes when chains outnumber draws, which is usual here.
         warnings.filterwarnings("ignore", message=".*[Mm]ore chains|.*chain dimension to be longer")
         return from_dict(jax.device_get(groups))

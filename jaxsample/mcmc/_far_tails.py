@@ -159,7 +159,7 @@ def _unreached_share(
     least, lower, _, upper, most = ranges[coordinate]
     axis, is_judged = jnp.arange(len(ranges)) == coordinate, ranges[:, 3] > ranges[:, 1]
     log_steps = np.tile(_LOG_STEPS, 2)
-    steps = np.exp(log_steps) * np.repeat(np.float32([-1, 1]), len(_LOG_STEPS))
+    steps = np.exp(log_steps) * np.repeat(np.array([-1, 1], np.float32), len(_LOG_STEPS))
 
     def share_on(line: tuple[Array, Array]) -> Array:
         point, is_ray = line

@@ -11,6 +11,7 @@ from jaxsample._core.arguments import as_count, is_concrete
 from jaxsample._core.devices import is_readable
 from jaxsample._core.float64 import kept_wide, precision_of
 from jaxsample._core.problems import Checked
+from jaxsample._core.rerun import float64_note
 from jaxsample._core.struct import static
 from jaxsample._core.trees import dimension_of
 from jaxsample.diagnostics import Summary
@@ -146,8 +147,7 @@ class Result(Checked):
                 f"not clearly over {MOST_DIVERGENT_SHARE:.1%}: some steps are far smaller, so "
                 "chains enter the narrow parts too, and those hold about that share of the mass."
             )
-        if self.float64_reason:
-            yield f"It ran in float64. {self.float64_reason}"
+        yield float64_note(self.float64_reason).strip()
         if self.has_drawn_tails_in:
             yield "To reach heavy tails, the chains moved in the arcsinh of those variables."
         yield self.stop_reason

@@ -125,7 +125,9 @@ def _checked_scatter(
         return [output], None
     indices, length = inputs[1], output.shape[axes[0]]
     is_shifted = (indices.min() == 1) & (indices.max() == length)
-    return [_spoiled(output, is_shifted)], jnp.where(is_shifted, np.int32([length, length]), _NONE)
+    return [_spoiled(output, is_shifted)], jnp.where(
+        is_shifted, np.full(2, length, np.int32), _NONE
+    )
 
 
 def _stray(indices: Array, length: int, size: int) -> tuple[Array, Stray]:

@@ -15,6 +15,7 @@ from jaxsample._core.names import Label, leaves_of, named_leaves
 from jaxsample._core.platform import is_bare, tuned_jit
 from jaxsample._core.problems import Problem
 from jaxsample._core.rounding import imprecise, spacing
+from jaxsample._core.sensitivity import is_real, roughness
 from jaxsample._core.trees import any_of
 from jaxsample.targets._target import Target
 
@@ -23,8 +24,7 @@ _MOST_ERROR = 0.05
 # Noise has no direction, so it does less harm than an error of its size may.
 _MOST_NOISE = 0.1
 _FEWEST_COMPARED, _MOST_COMPARED = 8, 32
-# Noise shows in the fourth differences along short lines (Moré and Wild, 2011).
-_NUM_LINES, _LINE = 8, np.arange(8) / 256
+_NUM_LINES = 8
 _MOST_AT_BOUND, _FEWEST_VISITS, _MOST_HELD_BACK = 0.002, 8, 256
 # A value is where floats end if it is past this power of the smallest or the largest, or
 # among this many at the end of a pile.
@@ -160,20 +160,14 @@ _error = tuned_jit(runs_briefly=True)(error_of)
 
 @tuned_jit(runs_briefly=True)
 def _noise(log_density: TracedFunction, positions: PyTree, others: PyTree) -> Array:
-    """The sd of the log density about a smooth curve, on the median line."""
+    """The log density's rounding noise, at the median position."""
 
-    def along_line(ends: tuple[PyTree, PyTree]) -> Array:
-        def at(share: Array) -> Array:
-            def between(a: Array, b: Array) -> Array:
-                return (a + share * (b - a)).astype(a.dtype) if a.dtype.kind == "f" else a
-
-            return log_density(jax.tree.map(between, *ends))
-
-        differences = jnp.diff(jax.vmap(at)(jnp.asarray(_LINE, np.float32)), 4)
-        return jnp.sqrt(jnp.mean(differences**2) / math.comb(8, 4))
+    def near(ends: tuple[PyTree, PyTree]) -> Array:
+        spread = jax.tree.map(lambda a, b: abs(a - b) if is_real(a) else a, *ends)
+        return roughness(log_density, ends[0], spread, jnp.zeros(()))[1]
 
     ends = jax.tree.map(lambda x: jnp.moveaxis(x[..., :_NUM_LINES], -1, 0), (positions, others))
-    return _order_statistic(jnp.nan_to_num(jax.lax.map(along_line, ends), posinf=0), 0.5)
+    return _order_statistic(jax.lax.map(near, ends), 0.5)
 
 
 @tuned_jit(runs_briefly=True)
