@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.fingerprint import equations_of, has_matrix_work
+from jaxsample._core.fingerprint import bind_equation, equations_of, has_matrix_work
 from jaxsample._core.functions import TracedFunction, traced_functions
 from jaxsample._core.platform import on_cpu
 from jaxsample._core.trees import one_of, take
@@ -131,7 +131,7 @@ def _as_roll(equation: JaxprEqn, slices: dict[Any, JaxprEqn]) -> tuple[Any, tupl
 def _apply(equation: JaxprEqn, inputs: list[_Value], size: int) -> list[_Value]:
     name, params = equation.primitive.name, equation.params
     arrays, flags = [value.array for value in inputs], [value.is_batched for value in inputs]
-    bind = functools.partial(_bind, equation)
+    bind = functools.partial(bind_equation, equation)
     if not any(flags):
         return [_Value(array, False) for array in bind(*arrays)]
     if name == "jit":
@@ -169,12 +169,6 @@ def _with_slopes_of(
 
     call.defjvp(lambda arrays, slopes: jax.jvp(mapped, arrays, slopes))
     return call
-
-
-def _bind(equation: JaxprEqn, *arrays: Any) -> list[Array]:
-    primitive = equation.primitive
-    outputs = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-    return outputs if primitive.multiple_results else [outputs]
 
 
 def _example_shape(value: _Value) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array, PyTree
 
+from jaxsample._core.fingerprint import bind_equation
 from jaxsample._core.functions import TracedFunction
 
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -61,7 +62,7 @@ def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
     fixed = [value for value in inputs if not isinstance(value, _Varying)]
     is_pure = not equation.effects and all(isinstance(x, jax.core.ShapedArray) for x in outputs)
     if is_pure and len(fixed) == len(inputs):
-        return _bind(equation, inputs)
+        return bind_equation(equation, *inputs)
     is_whole = [isinstance(value, _Varying) and value.mask is None for value in inputs]
     if name in _ELEMENTWISE and ((name == "mul" and fixed) or not any(is_whole)):
         masks = (_mask_of(value, outputs[0]) for value in inputs)
@@ -69,15 +70,8 @@ def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
         return [_Varying(mask & (fixed[0] != 0) if name == "mul" and fixed else mask)]
     if name in _REARRANGING and not all(is_whole):
         parts = list(map(_mask_of, inputs, (atom.aval for atom in equation.invars)))
-        return [_Varying(mask) for mask in _bind(equation, parts)]
+        return [_Varying(mask) for mask in bind_equation(equation, *parts)]
     return [_Varying()] * len(outputs)
-
-
-def _bind(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
-    outputs = equation.primitive.bind(
-        *inputs, **equation.primitive.get_bind_params(equation.params)
-    )
-    return list(outputs) if equation.primitive.multiple_results else [outputs]
 
 
 def _mask_of(value: Any, like: Any) -> Array:

@@ -92,6 +92,13 @@ def equations_of(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations_of(inner)
 
 
+def bind_equation(equation: JaxprEqn, *arrays: Any) -> list[Any]:
+    """Its outputs for these inputs."""
+    primitive = equation.primitive
+    outputs = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
+    return list(outputs) if primitive.multiple_results else [outputs]
+
+
 def _program(jaxpr: Jaxpr) -> Hashable:
     numbers: dict[Any, int] = {}
 

@@ -15,8 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.batch_last import _bind
-from jaxsample._core.fingerprint import operations_of
+from jaxsample._core.fingerprint import bind_equation, operations_of
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample.mcmc._conditional import Conditional, as_conditional
 from jaxsample.mcmc._kernel import LogDensity
@@ -90,4 +89,7 @@ def _outputs(equation: JaxprEqn, operands: list[_Value], choice: Array) -> list[
     inner = equation.params.get(_CALLS.get(equation.primitive.name, ""))
     if inner is not None and {"max", "reduce_max"} & set(operations_of(inner.jaxpr)):
         return _evaluate(inner.jaxpr, [_Value(c, -1) for c in inner.consts] + operands, choice)
-    return [_Value(array, depth) for array in _bind(equation, *(each.array for each in operands))]
+    return [
+        _Value(array, depth)
+        for array in bind_equation(equation, *(each.array for each in operands))
+    ]

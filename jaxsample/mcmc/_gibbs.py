@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_choice
-from jaxsample._core.functions import TracedFunction, evaluate, trace_function
+from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.problems import Problem, doubtful
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import dimension_of
@@ -122,7 +122,7 @@ class Gibbs(Kernel):
         if any(not kernel.follows_target for _, kernel in self._kernels()):
             raise ValueError("List a Gibbs block's exact draws in the outer Gibbs instead.")
         updates = (u if isinstance(u, Kernel) else u.constrained(target) for u in self.updates)
-        has_target = None if self.needs_target else _has_density(target)
+        has_target = None if self.needs_target else np.bool_(target.has_density)
         return self._with(updates=tuple(updates), has_target=has_target)
 
     def prepare(self, target: TracedFunction, position: PyTree) -> Self:
@@ -284,19 +284,6 @@ class Gibbs(Kernel):
             raise ValueError(
                 f"No block updates {idle}. Add an update, or leave what is fixed out of init."
             )
-
-
-def _has_density(target: Target) -> Array:
-    """A target of None is flat, apart from the Jacobian of its constraints."""
-
-    def is_given(centre: PyTree) -> Array:
-        # A density may happen to be 0 at its centre.
-        moved = jax.tree.map(lambda x: x + 0.37 if x.dtype.kind == "f" else x == 0, centre)
-        both = jax.tree.map(lambda a, b: jnp.stack([a, b.astype(a.dtype)]), centre, moved)
-        jacobians = jax.vmap(target.source.log_jacobian)(both)
-        return ~jnp.isclose(jax.vmap(target.log_density)(both), jacobians, atol=1e-4).all()
-
-    return evaluate(trace_function("target", is_given, target.centre), target.centre)
 
 
 def _in_block(names: Names) -> str:

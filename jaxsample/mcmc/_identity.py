@@ -151,6 +151,8 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Kernel):
             yield name, type(value).__name__
         for field in dataclasses.fields(value):  # type: ignore[arg-type]
+            if not field.compare:
+                continue
             inner, part = f"{name}.{field.name}", getattr(value, field.name)
             if field.metadata.get("static"):
                 yield inner, _as_text(part)

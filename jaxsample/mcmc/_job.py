@@ -135,6 +135,7 @@ def set_up(
     target, starts = _resolve_starts(
         target if has_density else _flat, init, constraints, starts, devices
     )
+    target = target.replace(has_density=has_density)
     kernel = kernel.with_constraints(target).prepare(target.log_density, target.centre)
     kernel, dimension = split_over(devices, kernel), dimension_of(target.centre)
     usual = kernel.default_chains(dimension)

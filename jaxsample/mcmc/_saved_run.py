@@ -100,6 +100,8 @@ class SavedRun(StreamedRun):
                 f"{-(-draw_steps // self._thin)} or more, and slice the draws."
             )
         self._start()
+        # A total that the saving version did not keep starts at zero.
+        state = devices.to_host(by_path("chains.tallies", self._chains.tallies)) | state
         self._plan, self._chains = plan, restored("chains", self._chains, state)
         self._warmup_steps, self._draw_steps = record["warmup_steps"], draw_steps
         if draw_steps:

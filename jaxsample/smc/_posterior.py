@@ -11,15 +11,13 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.distributions import Distribution, as_joint_pair, is_distribution, support_of
 from jaxsample._core.float64 import widened
 from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
-from jaxsample._core.problems import Problem, doubtful, invalid
+from jaxsample._core.problems import Problem, invalid
 from jaxsample._core.trees import map_in_order
 from jaxsample.random._draws import as_fast_distribution
 from jaxsample.targets import Target
 from jaxsample.targets._density import with_priors
 from jaxsample.targets._reference import as_reference
 from jaxsample.targets._resolve import example_draw, in_working_precision, reading_in_order
-
-_MOST_AT_BOUND = 0.005
 
 
 class Posterior(NamedTuple):
@@ -70,26 +68,6 @@ def undeclared_simplex(positions: PyTree) -> Problem:
     return invalid(
         jnp.any(jnp.array(is_planar, bool)),
         "The prior's draws sum to 1. Say so with constraints=, and NumPyro's constraints.simplex.",
-    )
-
-
-def mass_at_bound(to_values: TracedFunction, positions: PyTree) -> Problem:
-    """Where particles lie at the last values before a bound, the mass beyond them is lost."""
-
-    def values_at(factor: float) -> list[Array]:
-        scaled = jax.tree.map(lambda x: factor * x if x.dtype.kind == "f" else x, positions)
-        values = jax.vmap(to_values, -1, -1)(scaled)
-        is_named = isinstance(positions, dict)
-        return _real_leaves({name: values[name] for name in positions} if is_named else values)
-
-    shares = [
-        ((near != far) & (far == further)).mean(-1).max(initial=0)
-        for near, far, further in zip(*map(values_at, (0.5, 1.1, 1.2)), strict=True)
-    ]
-    return doubtful(
-        jnp.any(jnp.array(shares) > _MOST_AT_BOUND),
-        "The posterior has mass nearer to a bound than floating point can hold, which the samples "
-        "and the evidence leave out. Use a less vague prior, or write it for the logarithm.",
     )
 
 

@@ -15,7 +15,7 @@ from jaxsample._core.batch_last import suits_plain_loops
 from jaxsample._core.batches import part_size
 from jaxsample._core.devices import Devices, MeshLike, as_devices, is_readable
 from jaxsample._core.float64 import with_enough_precision
-from jaxsample._core.functions import TracedFunction
+from jaxsample._core.functions import TracedFunction, traced_functions
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.memory import require_room
 from jaxsample._core.mesh_calls import takes_mesh
@@ -31,6 +31,7 @@ from jaxsample._core.problems import (
     is_invalid,
     raise_if_invalid,
 )
+from jaxsample._core.rerun import float64_note
 from jaxsample._core.rounding import coarse_density, coarse_positions
 from jaxsample._core.struct import static
 from jaxsample._core.table import format_elements
@@ -39,17 +40,22 @@ from jaxsample.mcmc import HMC, Kernel
 from jaxsample.mcmc._conditional import in_parts
 from jaxsample.mcmc._kernel import require_nestable
 from jaxsample.mcmc._split import split_over
+from jaxsample.mcmc._tables import unwrapped
 from jaxsample.smc._cloud import USUAL_PARTICLES
-from jaxsample.smc._posterior import as_posterior, mass_at_bound, undeclared_simplex
+from jaxsample.smc._posterior import as_posterior, undeclared_simplex
 from jaxsample.smc._reweigh import Particles, search, with_missed_modes
 from jaxsample.smc._stages import MOST_STAGES, Annealing, Population
+from jaxsample.targets import Target
+from jaxsample.targets._indices import stray_indices
 from jaxsample.targets._resolve import off_mesh
+from jaxsample.targets._rounding import Sample, rounding_problems
 from jaxsample.weights._shares import MOST_SLOTS
 
 _WORKING_COPIES = 16
 _FEWEST_PARTICLES = 32
 _LARGEST_STDERR, _STUCK_CORRELATION = 0.5, 0.9
 _FEWEST_SURVIVORS = 50
+_MOST_MEASURED = 256
 
 
 class Tempering(Checked):
@@ -61,6 +67,7 @@ class Tempering(Checked):
         num_moves: the kernel's steps, over all stages.
         num_reweighed_modes: those that the stages missed or gave the wrong share, and whose samples
             and mass come from importance sampling instead.
+        angles: the variables that were sampled on the circle.
         float64_reason: why the run was made in float64, if the library chose that.
     """
 
@@ -72,6 +79,7 @@ class Tempering(Checked):
     num_moves: Array
     num_reweighed_modes: Array
     num_particles: int = static()
+    angles: tuple[str, ...] = static(default=())
     float64_reason: str | None = static(default=None)
 
     def _facts(self) -> str:
@@ -81,11 +89,11 @@ class Tempering(Checked):
         )
         if self.num_reweighed_modes:
             facts += f"; modes reweighed by importance sampling: {self.num_reweighed_modes}"
-        if self.float64_reason:
-            facts += f"\nIt ran in float64. {self.float64_reason}"
+        facts += float64_note(self.float64_reason)
         if not is_readable(self.samples):
             return facts
-        samples = named_leaves(jax.device_get(self.samples))
+        chain = jax.tree.map(lambda leaf: leaf[None], jax.device_get(self.samples))
+        samples = {name: x[0] for name, x in named_leaves(unwrapped(chain, self.angles)).items()}
         columns = {
             "mean": ({name: leaf.mean(0, float) for name, leaf in samples.items()}, ".5g"),
             "sd": ({name: leaf.std(0, float) for name, leaf in samples.items()}, ".3g"),
@@ -155,15 +163,14 @@ def temper(
         part = part_size(batch_size, share, posterior.log_likelihood)
         costly = in_parts(posterior.log_likelihood, part)
         job = Annealing(key, posterior.prior, costly, own, ess_share, np.int32(most))
-        job, to_values = devices.whole((job, posterior.target.to_values))
-        return _run(job, to_values, size, progress)
+        return _run(devices.whole(job), posterior.target, size, progress)
 
     result = with_enough_precision(run)
     announce(result)
     return result
 
 
-def _run(job: Annealing, to_values: TracedFunction, size: int, progress: bool | None) -> Tempering:
+def _run(job: Annealing, target: Target, size: int, progress: bool | None) -> Tempering:
     if is_bare() and job.devices.mesh is None:
         compile_ahead(lambda: _rehearse(job, size), job, size)
     population, checks = _begin(job, size)
@@ -177,7 +184,10 @@ def _run(job: Annealing, to_values: TracedFunction, size: int, progress: bool | 
     else:
         population = _advance_to_end(job, population)
     particles = with_missed_modes(job, population, maxima)
-    return _finish(population, particles, to_values, checks, job.devices)
+    to_values = job.devices.whole(target.to_values)
+    result, sample = _finish(population, particles, to_values, checks, job.devices)
+    checks = (*result.checks, *rounding_problems(target, sample))
+    return result.replace(checks=checks, angles=target.names_of("circle"))
 
 
 def _rehearse(job: Annealing, size: int) -> None:
@@ -191,7 +201,10 @@ def _rehearse(job: Annealing, size: int) -> None:
 def _begin(job: Annealing, size: int) -> tuple[Population, tuple[Problem, ...]]:
     population, checks = job.begin(size)
     survivors = (population.log_likelihoods > -jnp.inf).sum()
+    first = jax.tree.map(lambda leaf: leaf[..., 0], population.state.position)
+    likelihood = traced_functions(job.log_likelihood)[0]
     return population, (
+        *stray_indices(likelihood, first, population.log_likelihoods[0]),
         invalid(
             survivors == 0,
             "The likelihood is zero or NaN at every draw of the prior. Look for NaN in the data; "
@@ -228,7 +241,7 @@ def _finish(
     to_values: TracedFunction,
     checks: tuple[Problem, ...],
     devices: Devices,
-) -> Tempering:
+) -> tuple[Tempering, Sample]:
     size, positions, stderr = len(at.log_likelihoods), particles.positions, particles.stderr
     has_pole = (at.log_likelihoods == jnp.inf).any()
     checks = (
@@ -255,7 +268,6 @@ def _finish(
         *particles.checks,
         coarse_density(at.log_likelihoods),
         coarse_positions(positions),
-        mass_at_bound(to_values, positions),
     )
     outputs = blank_if(
         is_invalid(checks), (jax.vmap(to_values, -1)(positions), particles.log_evidence, stderr)
@@ -264,4 +276,14 @@ def _finish(
     rest = devices.whole(
         (*evidence, at.betas, at.num_stages, at.num_moves, particles.num_reweighed_modes)
     )
-    return Tempering(checks, devices.split(samples, 0), *rest, size)  # type: ignore[call-arg]
+    result = Tempering(checks, devices.split(samples, 0), *rest, size)  # type: ignore[call-arg]
+    # Neighbours may be copies of one particle.
+    few, others = np.linspace(0, size - 1, 2 * min(size // 2, _MOST_MEASURED), dtype=int).reshape(
+        2, -1
+    )
+    measured = Sample(
+        *jax.tree.map(lambda leaf: leaf[..., few], (at.state.position, at.state.log_density)),
+        others=jax.tree.map(lambda leaf: leaf[..., others], at.state.position),
+        draws=jax.tree.map(lambda leaf: leaf[:, None], result.samples),
+    )
+    return result, measured

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, Int, PyTree
 
-from jaxsample._core.fingerprint import operations_of
+from jaxsample._core.fingerprint import bind_equation, operations_of
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.problems import Problem, invalid
 
@@ -73,18 +73,16 @@ def _apply(
         return _run_scan(equation, inputs, moves)
     if primitive.name == "jit" and _has_indexing(inner.jaxpr):
         return _run(inner.jaxpr, [*inner.consts, *inputs], [False] * len(inner.consts) + moves)
-    outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))
-    if primitive.multiple_results:
-        return outputs, None
+    outputs = bind_equation(equation, *inputs)
     is_clipped = params.get("mode") == lax.GatherScatterMode.CLIP
-    if primitive.name not in _INDEXING or is_clipped or not outputs.size:
-        return [outputs], None
+    if primitive.name not in _INDEXING or is_clipped or not outputs[0].size:
+        return outputs, None
     if primitive.name == "dynamic_slice":
-        return _checked_slice(outputs, inputs, moves)
+        return _checked_slice(outputs[0], inputs, moves)
     if moves[1]:
-        return [outputs], None
+        return outputs, None
     check = _checked_gather if primitive.name == "gather" else _checked_scatter
-    return check(outputs, inputs, moves, params)
+    return check(outputs[0], inputs, moves, params)
 
 
 def _checked_slice(

@@ -62,6 +62,7 @@ class Target(Struct):
         held_back: the log density and the values, with those in log space kept further from
             their bounds. If they are the same, it is harmless that floats end there.
         treatments: how each of the user's variables is sampled, by its name.
+        has_density: false for the flat stand-in of a `Gibbs` of exact draws.
         float64_reason: why the target is in float64, if the library chose that.
     """
 
@@ -72,6 +73,7 @@ class Target(Struct):
     precise: TracedFunction | None = None
     held_back: TracedFunction | None = None
     treatments: tuple[tuple[str, Treatment], ...] = static(default=())
+    has_density: bool = static(default=True)
     float64_reason: str | None = static(default=None)
 
     def __call__(self, position: PyTree) -> Array:

@@ -14,6 +14,7 @@ from scipy import special
 import jaxsample as js
 from jaxsample._core import checkpoint, loop
 from jaxsample.mcmc import _lengths, _programs
+from tests.hard_targets import far_modes, wide
 from tests.helpers import KEY, assert_mean, assert_moments
 from tests.mcmc.saved_runs import (
     DEATHS,
@@ -261,6 +262,19 @@ def test_the_other_kernels_resume_exactly_and_know_their_proposals(tmp_path):
     with pytest.raises(ValueError, match=r"result of kernel.kernel.updates\[1\].propose"):
         by_the_other_kernels(tmp_path / "new", width=2.1, num_draws=3000)
     assert_same(*(by_the_other_kernels(at, num_draws=3000) for at in (tmp_path / "new", None)))
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_run_saved_without_jumps_goes_on_with_them(tmp_path, monkeypatch):
+    def run(num_draws):
+        kernel = js.mcmc.ParallelTempering(wide(1), js.mcmc.RandomWalk(1.0), 6)
+        sizes = {"num_warmup": 300, "num_draws": num_draws, "checkpoint": tmp_path}
+        return js.mcmc.sample(jax.random.key(0), far_modes, np.zeros(1), kernel=kernel, **sizes)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxsample.mcmc._tempering.find_peaks", lambda *_: None)
+        saved = run(1000).draws
+    np.testing.assert_array_equal(run(2000).draws[:, :1000], saved)
 
 
 def test_bad_settings_are_refused(tmp_path):

@@ -131,14 +131,29 @@ def test_a_simplex_that_numpyro_does_not_describe():
 
 
 @pytest.mark.slow(optimised=False)
-def test_a_vague_prior_is_reported_only_if_its_lost_mass_matters():
+def test_a_vague_prior_whose_draws_underflow():
     def count(observed):
         likelihood = Partial(lambda n, rate: n * jnp.log(rate) - rate, observed)
         return js.smc.temper(KEY, dist.Gamma(0.01, 0.01), likelihood, kernel=WALK)
 
-    assert_evidence(count(1.0), stats.nbinom.logpmf(1, 0.01, 0.01 / 1.01), 0.1)
-    with pytest.warns(js.SamplingWarning, match="nearer to a bound"):
-        count(0.0)
+    for observed in (1.0, 0.0):
+        assert_evidence(count(observed), stats.nbinom.logpmf(observed, 0.01, 0.01 / 1.01), 0.1)
+
+
+@pytest.mark.slow(optimised=False)
+def test_large_terms_that_cancel_run_in_float64():
+    successes, trials = 10**7, 2 * 10**7
+    result = js.smc.temper(
+        KEY, dist.Beta(1.0, 1.0), lambda p: dist.Binomial(trials, p).log_prob(successes)
+    )
+    assert result.float64_reason
+    assert_evidence(result, -np.log(trials + 1), 0.1)
+
+
+def test_an_index_out_of_range_is_refused():
+    prior = dist.Normal().expand([3]).to_event(1)
+    with pytest.raises(js.SamplingError, match="Index 3 is out of range"):
+        js.smc.temper(KEY, prior, lambda x: -jnp.sum(x[np.array([1, 2, 3])] ** 2), kernel=WALK)
 
 
 def test_moves_that_go_nowhere_are_reported():
