@@ -1,11 +1,14 @@
 """The memory that is left under the limits of a container or a batch job, on Linux."""
 
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 _PROCESS = Path("/proc/self")
+# Version 1 writes a number near 2**63 for no limit.
+_UNLIMITED = 2**62
 
 
 class _Version(NamedTuple):
@@ -33,17 +36,23 @@ _VERSIONS = {
 
 def free_under_limits() -> list[int]:
     """The bytes left in this process's group and in each group above it that has a limit."""
-    free = (_free_in(folder, version) for folder, version in _groups())
+    free = (_free_in(folder, version) for folder, version in _limited_groups(_PROCESS))
     return [num_bytes for num_bytes in free if num_bytes is not None]
 
 
-def _groups() -> Iterator[tuple[Path, _Version]]:
+@functools.cache
+def _limited_groups(process: Path) -> list[tuple[Path, _Version]]:
+    """Found once, as that takes a tenth as long as a small run."""
+    return [group for group in _groups(process) if _free_in(*group) is not None]
+
+
+def _groups(process: Path) -> Iterator[tuple[Path, _Version]]:
     own = {
         controller: Path(path)
-        for _, controllers, path in (line.split(":", 2) for line in _lines(_PROCESS / "cgroup"))
+        for _, controllers, path in (line.split(":", 2) for line in _lines(process / "cgroup"))
         for controller in controllers.split(",")
     }
-    for fields in (line.split(" ") for line in _lines(_PROCESS / "mountinfo")):
+    for fields in (line.split(" ") for line in _lines(process / "mountinfo")):
         version = _VERSIONS.get(fields[fields.index("-") + 1])
         mounted = ("", *fields[-1].split(","))
         if version is None or version.controller not in own.keys() & mounted:
@@ -58,7 +67,7 @@ def _groups() -> Iterator[tuple[Path, _Version]]:
 
 def _free_in(folder: Path, version: _Version) -> int | None:
     limit, usage = ("".join(_lines(folder / name)) for name in (version.limit, version.usage))
-    if not limit.isdigit():
+    if not limit.isdigit() or int(limit) > _UNLIMITED:
         return None
     rows = map(str.split, _lines(folder / "memory.stat"))
     reclaimable = sum(int(size) for name, size, *_ in rows if name in version.reclaimable)

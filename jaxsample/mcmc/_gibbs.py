@@ -73,7 +73,7 @@ class Gibbs(Kernel):
     # Each block's dimension, which `prepare` fills in.
     sizes: tuple[int, ...] = dataclasses.field(init=False, metadata={"static": True})
     # With only exact draws, whether there is a target to test them against; otherwise None.
-    has_target: Array | None = dataclasses.field(init=False, repr=False, compare=False)
+    has_target: Any = dataclasses.field(init=False, repr=False, compare=False)
     is_memoryless = True
 
     def __post_init__(self) -> None:

@@ -219,8 +219,8 @@ def _fit(density: FlatDensity, top: Array, spread: Array) -> tuple[Array, ...]:
 def _design(dimension: int) -> np.ndarray:
     """Points like a standard normal's draws, with exactly its mean and covariance."""
     half = np.random.default_rng(0).standard_normal((dimension, max(128, 2 * dimension)))
-    half = np.linalg.solve(np.linalg.cholesky(half @ half.T / half.shape[1]), half)
-    return np.hstack([half, -half])
+    white = np.linalg.solve(np.linalg.cholesky(half @ half.T / half.shape[1]), half)
+    return np.hstack([white, -white])
 
 
 def _t_shape(white: Matrix) -> Array:

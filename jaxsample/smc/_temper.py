@@ -281,9 +281,7 @@ def _finish(
     few, others = np.linspace(0, size - 1, 2 * min(size // 2, _MOST_MEASURED), dtype=int).reshape(
         2, -1
     )
-    measured = Sample(
-        *jax.tree.map(lambda leaf: leaf[..., few], (at.state.position, at.state.log_density)),
-        others=jax.tree.map(lambda leaf: leaf[..., others], at.state.position),
-        draws=jax.tree.map(lambda leaf: leaf[:, None], result.samples),
-    )
-    return result, measured
+    ends = jax.tree.map(lambda leaf: leaf[..., few], (at.state.position, at.state.log_density))
+    other_ends = jax.tree.map(lambda leaf: leaf[..., others], at.state.position)
+    draws = jax.tree.map(lambda leaf: leaf[:, None], result.samples)
+    return result, Sample(*ends, other_ends, draws)

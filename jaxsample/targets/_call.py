@@ -26,6 +26,7 @@ class Call(Struct):
     others: tuple[Hashable, ...] = static()
     structure: Any = static()
     form: Form = static(default="given")
+    observes_jax_arrays: bool = static(default=False)
 
     @classmethod
     def of(cls, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
@@ -45,7 +46,16 @@ class Call(Struct):
 
         model, args, kwargs = _Items.unwrap(self.structure.unflatten(self._leaves()))
         args, kwargs = widened(map_in_order(self._converted, (args, kwargs)))
-        return handlers.substitute(model, substitute_fn=_observed_as_jax)(*args, **kwargs)
+        return handlers.substitute(model, substitute_fn=self._observed)(*args, **kwargs)
+
+    def _observed(self, site: Site) -> Any:
+        """NumPyro checks NumPy observations once, in NumPy, which fails if their bounds move."""
+        if site["type"] != "sample":
+            return None
+        value = site["value"].to_numpy() if is_pandas(site["value"]) else site["value"]
+        if not _is_numeric_numpy(value):
+            return None
+        return jnp.asarray(value) if self.observes_jax_arrays else value
 
     def _leaves(self) -> list[Any]:
         others = (other.value if isinstance(other, Opaque) else other for other in self.others)
@@ -121,11 +131,3 @@ def _is_numeric_numpy(leaf: Any) -> bool:
 
 def _is_numeric(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) or _is_numeric_numpy(leaf)
-
-
-def _observed_as_jax(site: Site) -> Any:
-    """NumPyro compares NumPy observations with their bounds in NumPy, which cannot be traced."""
-    value = site["value"]
-    if site["type"] != "sample" or not (is_pandas(value) or _is_numeric_numpy(value)):
-        return None
-    return jnp.asarray(value.to_numpy() if is_pandas(value) else value)

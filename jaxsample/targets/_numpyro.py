@@ -190,6 +190,7 @@ def _in_a_form_that_traces(call: Call) -> Target:
     try:
         return model_target(call)
     except UntraceableError:
-        with contextlib.suppress(UntraceableError):
-            return model_target(call.replace(form="jax"))
+        for form in (call.form, "jax"):
+            with contextlib.suppress(UntraceableError):
+                return model_target(call.replace(form=form, observes_jax_arrays=True))
         raise
