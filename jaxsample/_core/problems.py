@@ -58,12 +58,17 @@ class Problem(Struct):
 
 def invalid(occurred: ArrayLike, message: str, **details: Any) -> Problem:
     """A problem that makes the outputs meaningless. `message` is formatted with `details`."""
-    return Problem(jnp.asarray(occurred), details, message, invalidates=True)
+    return Problem(_as_flag(occurred), details, message, invalidates=True)
 
 
 def doubtful(occurred: ArrayLike, message: str, **details: Any) -> Problem:
     """A problem that leaves the outputs usable, but not to be trusted."""
-    return Problem(jnp.asarray(occurred), details, message, invalidates=False)
+    return Problem(_as_flag(occurred), details, message, invalidates=False)
+
+
+def _as_flag(occurred: ArrayLike) -> Any:
+    """One that is on the host stays there, where it will be read."""
+    return (np if isinstance(occurred, np.ndarray | np.generic) else jnp).asarray(occurred)
 
 
 def unless(condition: Any, problems: Iterable[Problem]) -> tuple[Problem, ...]:

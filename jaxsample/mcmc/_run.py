@@ -53,6 +53,8 @@ class Run:
     """Drives the compiled programs from Python. Subclasses differ in where the draws go."""
 
     far_tails: FarTails
+    # The chains' last positions and log densities, as of the last verdict.
+    ends: tuple[PyTree, Array]
     _chains: programs.Chains
     _warmup_key: Array
     _warmup_steps: int
@@ -70,11 +72,6 @@ class Run:
     def num_screened(self) -> float:
         """The draws that the verdict can see, which bound the ESS that it can find."""
         return np.inf
-
-    @property
-    def ends(self) -> tuple[PyTree, Array]:
-        """The chains' last positions, and their log densities."""
-        return last_draws(self._chains.state)
 
     @property
     def falls_short_of_tails(self) -> bool:
@@ -192,11 +189,13 @@ class Run:
         return store
 
     def _judge(self, history: PyTree) -> Verdict:
+        self.ends = last_draws(self._chains.state)
         return judge_run(
             history,
             self._integer_starts,
             self._kernel,
             self._chains,
+            self.ends,
             self._draw_steps,
             self._job.is_scattered,
             self._job.num_groups,

@@ -54,13 +54,14 @@ def judge_run(
     starts: PyTree,
     kernel: Kernel,
     chains: Chains,
+    ends: tuple[PyTree, Array],
     num_steps: int,
     scattered: bool,
     num_groups: int,
 ) -> Verdict:
-    """Judge a run by its `screened_history`."""
+    """Judge a run by its `screened_history` and its `last_draws`."""
     report = Report({}, ()) if chains.tallies is None else _report(kernel, chains)
-    totals = (*last_draws(chains.state), chains.acceptance, chains.divergences)
+    totals = (*ends, chains.acceptance, chains.divergences)
     verdict = _judge(
         history, starts, *totals, num_steps, scattered=scattered, num_groups=num_groups
     )
