@@ -2,8 +2,9 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -14,9 +15,12 @@ from jaxsample._core.platform import is_bare
 from jaxsample._core.problems import Checked, Problem, describe
 from jaxsample._core.trees import map_in_order
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Result = TypeVar("Result", bound=Checked)
 
 _PLATFORMS_WITH_FLOAT64 = ("cpu", "gpu")
+_DRAWS_SEEN, _MOST_BLUR = 32, 1e-4
 _REASON = contextvars.ContextVar[str | None]("reason", default=None)
 
 
@@ -103,6 +107,27 @@ def kept_wide(tree: PyTree) -> PyTree:
         return np.asarray(leaf) if is_wide and leaf.is_fully_addressable else leaf
 
     return jax.tree.map(keep, tree)
+
+
+def keeps_float64(function: Callable[P, R]) -> Callable[P, R]:
+    """For a function of draws: it works in float64 if float32 would blur NumPy's float64 ones."""
+
+    def is_blurred(leaf: Any) -> bool:
+        if not isinstance(leaf, np.ndarray) or leaf.dtype != np.float64 or leaf.ndim < 2:
+            return False
+        some = leaf[:_DRAWS_SEEN, :_DRAWS_SEEN]
+        with np.errstate(invalid="ignore", over="ignore"):
+            errors = abs(some - some.astype(np.float32)).max((0, 1), initial=0)
+            return bool(some.size and np.any(errors > _MOST_BLUR * np.ptp(some, (0, 1))))
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not (can_turn_to_float64() and any(map(is_blurred, jax.tree.leaves((args, kwargs))))):
+            return function(*args, **kwargs)
+        with widening():
+            return kept_wide(function(*args, **kwargs))
+
+    return call
 
 
 def precision_of(reason: str | None) -> contextlib.AbstractContextManager[None]:

@@ -8,8 +8,6 @@ become arguments, and compiled code is reused whenever the traced program is the
 import contextlib
 import functools
 import inspect
-import threading
-import traceback
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -17,36 +15,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.fingerprint import (
     fingerprint,
     has_custom_derivatives,
     has_matrix_work,
+    literals_of,
     operations_of,
 )
-from jaxsample._core.jitted import broadcasting
-from jaxsample._core.narrowing import NeedsFloat64, is_stale_copy, may_have_lost_digits, require_fit
+from jaxsample._core.narrowing import (
+    may_be_wrapped,
+    may_have_lost_digits,
+)
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.struct import Struct, static
-from jaxsample._core.trees import map_in_order, shapes_of
+from jaxsample._core.tracing import require_whole_data, trace_to_jaxpr, with_own_refs
+from jaxsample._core.trees import map_in_order
 
-# What JAX raises when a function needs the value of its argument, as NumPy and `if` do.
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 # What JAX raises for operations that have no reverse-mode derivative.
 NOT_DIFFERENTIABLE = (ValueError, TypeError, NotImplementedError)
-# NumPyro keeps one stack of handlers for all threads, and any function may run a model.
-TRACING = threading.RLock()
-_LIBRARIES = ("distrax", "funsor", "jaxsample", "numpyro")
-
-
-class UntraceableError(TypeError):
-    """A function needs the values of its arguments."""
 
 
 class Program:
@@ -109,17 +98,20 @@ def trace_function(
     function = map_in_order(_as_data, _unjitted(function))
     is_chosen = is_network or jax.default_matmul_precision.value is not None
     with contextlib.nullcontext() if is_chosen else jax.default_matmul_precision("highest"):
-        traced, is_suspect = _as_value(*_trace(name, function, examples), examples)
+        traced, is_suspect = _as_value(*trace_to_jaxpr(name, function, examples), examples)
     if is_suspect and not jax.enable_x64.value:
-        require_fit(_data_of(name), _original_data(name, function, examples))
+        require_whole_data(name, function, examples, literals_of(traced.program.jaxpr))
     return traced
 
 
 def _as_value(closed: ClosedJaxpr, output: PyTree, examples: PyTree) -> tuple[TracedFunction, bool]:
     """The function, and whether its data may have lost digits."""
-    is_suspect = any(map(may_have_lost_digits, closed.consts))
+    # NumPy's scalars are written into the program.
+    atoms = (atom for equation in closed.jaxpr.eqns for atom in equation.invars)
+    scalars = (atom.val for atom in atoms if isinstance(atom, Literal))
+    is_suspect = any(map(may_have_lost_digits, closed.consts)) or any(map(may_be_wrapped, scalars))
     if any(isinstance(const, jax.Ref) for const in closed.consts):
-        closed = _with_own_refs(closed)
+        closed = with_own_refs(closed)
     jaxpr = closed.jaxpr
     jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
     # NumPy arrays are copied, as their owner may change them in place. For each new shape,
@@ -129,79 +121,6 @@ def _as_value(closed: ClosedJaxpr, output: PyTree, examples: PyTree) -> tuple[Tr
     ]
     program = Program(jaxpr, jax.tree.structure(examples), output)
     return TracedFunction(captured, program), is_suspect
-
-
-def _trace(name: str, function: Callable[..., Any], examples: PyTree) -> tuple[ClosedJaxpr, PyTree]:
-
-    def trace() -> tuple[ClosedJaxpr, PyTree]:
-        # The new lambda defeats JAX's own cache, which goes by identity.
-        make = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)
-        with TRACING:
-            try:
-                return make(*shapes_of(examples))
-            except ValueError as error:
-                # The user's ban on rank promotion is for their own code. NumPyro's breaks it.
-                is_rank = "jax_numpy_rank_promotion" in str(error)
-                if not is_rank or _culprit(error) not in _LIBRARIES:
-                    raise
-            return broadcasting(make)(*shapes_of(examples))
-
-    try:
-        traced = trace()
-        if not (jax.enable_x64.value and any(map(is_stale_copy, traced[0].consts))):
-            return traced
-        del traced
-        jax.clear_caches()
-        return trace()
-    except _NEEDS_VALUES as error:
-        raise UntraceableError(f"JAX cannot trace {name}. {_advice(error)}") from error
-    except OverflowError as error:
-        if jax.enable_x64.value:
-            raise
-        raise NeedsFloat64(f"{_data_of(name)} holds an integer too large for int32.") from error
-
-
-def _data_of(name: str) -> str:
-    return f"The input of {name}"
-
-
-def _original_data(name: str, function: Callable[..., Any], examples: PyTree) -> list[Any]:
-    """What it captures before JAX narrows that; nothing if it works in float32 alone."""
-    with jax.enable_x64(), contextlib.suppress(TypeError, ValueError):
-        return list(_trace(name, function, examples)[0].consts)
-    return []
-
-
-def _culprit(error: Exception) -> str:
-    """The package whose call of JAX or NumPy failed, which need not be the user's."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
-    return [package for package in packages if package not in ("jax", "numpy")][-1]
-
-
-def _advice(error: Exception) -> str:
-    if (asking := _culprit(error)) in ("distrax", "numpyro", "pandas"):
-        return (
-            f"Inside {asking}, NumPy or pandas data met a traced value. Wrap those data in "
-            "jnp.asarray, and keep sizes as Python numbers."
-        )
-    return (
-        "Write it with jax.numpy, using jnp.where in place of `if` and jnp.asarray on NumPy arrays "
-        "that it indexes, or wrap code that is not JAX in jax.pure_callback."
-    )
-
-
-def _with_own_refs(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """The program reads copies of the references that it captured, as they are now."""
-    are_refs = [isinstance(const, jax.Ref) for const in closed.consts]
-    values = [c[...] if is_ref else c for c, is_ref in zip(closed.consts, are_refs, strict=True)]
-
-    def run(*args: Array) -> list[Array]:
-        pairs = zip(values, are_refs, strict=True)
-        consts = [jax.new_ref(value) if is_ref else value for value, is_ref in pairs]
-        return jax.core.eval_jaxpr(closed.jaxpr, consts, *args)
-
-    return jax.make_jaxpr(run)(*closed.in_avals)
 
 
 def as_pytree_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

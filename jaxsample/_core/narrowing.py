@@ -1,5 +1,6 @@
 """Data that 32 bits cannot hold. JAX narrows NumPy's 64-bit arrays without a word."""
 
+import numbers
 import weakref
 from typing import Any
 
@@ -35,7 +36,9 @@ def require_fit(name: str, data: PyTree) -> None:
             limits = np.iinfo(f"{leaf.dtype.kind}4")
             if leaf.min() < limits.min or leaf.max() > limits.max:
                 raise NeedsFloat64(f"{name} holds integers too large for {limits.dtype}.")
-        elif leaf.dtype.kind == "f" and leaf.ndim and _loses_spread(leaf):
+        elif leaf.dtype.kind == "f" and _loses_spread(
+            leaf, _rounding_errors(leaf), np.finfo(float).tiny
+        ):
             size = np.nanmax(abs(leaf))
             raise NeedsFloat64(
                 f"{name} holds values near {size:.3g}, too close together for float32, which "
@@ -45,13 +48,35 @@ def require_fit(name: str, data: PyTree) -> None:
 
 def may_have_lost_digits(narrowed: Any) -> bool:
     """From a 32-bit array alone: whether `require_fit` might refuse its original."""
-    if not isinstance(narrowed, np.ndarray) or narrowed.dtype.itemsize != 4 or not narrowed.size:
+    size = _size_if_narrow(narrowed)
+    if size > _LARGEST_EXACT_INTEGER:
+        # Integers that have wrapped lie anywhere in the range.
+        return True
+    is_large = size > _MOST_ERROR * _LARGEST_EXACT_INTEGER and narrowed.dtype.kind == "f"
+    return is_large and _loses_spread(
+        np.asarray(narrowed), abs(np.spacing(np.asarray(narrowed))), 0
+    )
+
+
+def may_be_wrapped(number: Any) -> bool:
+    is_array = isinstance(number, np.ndarray) and not number.ndim and number.dtype.kind in "fiu"
+    is_real = is_array or isinstance(number, numbers.Real)
+    return is_real and _LARGEST_EXACT_INTEGER < abs(float(number)) <= 2**31
+
+
+def has_wrapped(number: float, narrowed: list[float]) -> bool:
+    """Whether it is an integer past 32 bits, and what it wraps to is among the `narrowed`."""
+    if not 2**31 <= abs(number) < 2**63 or number % 1:
         return False
-    size = max(float(np.fmax.reduce(narrowed, None)), -float(np.fmin.reduce(narrowed, None)))
-    if narrowed.dtype.kind == "f":
-        return _MOST_ERROR * _LARGEST_EXACT_INTEGER < size < np.inf
-    # Integers that have wrapped lie anywhere in the range.
-    return size > _LARGEST_EXACT_INTEGER
+    return bool(np.isclose((number + 2**31) % 2**32 - 2**31, narrowed, rtol=1e-6, atol=0).any())
+
+
+def _size_if_narrow(array: Any) -> float:
+    """The largest finite number in a 32-bit NumPy array; 0 for anything else."""
+    if not isinstance(array, np.ndarray) or array.dtype.itemsize != 4 or not array.size:
+        return 0
+    size = max(float(np.fmax.reduce(array, None)), -float(np.fmin.reduce(array, None)))
+    return size if size < np.inf else 0
 
 
 def is_stale_copy(array: Any) -> bool:
@@ -64,14 +89,18 @@ def is_stale_copy(array: Any) -> bool:
     return is_copy and may_have_lost_digits(array)
 
 
-def _loses_spread(values: np.ndarray) -> bool:
+def _loses_spread(values: np.ndarray, errors: np.ndarray, least_spread: float) -> bool:
     """Along any axis, so that one column of a table counts. A few values may be close by chance."""
-    shortest = min(_FEWEST_VALUES, max(values.shape))
-    with np.errstate(invalid="ignore", over="ignore"):
-        errors = abs(values - values.astype(np.float32))
-        for axis in (axis for axis, size in enumerate(values.shape) if size >= shortest):
+    shortest = min(_FEWEST_VALUES, max(values.shape, default=0))
+    for axis in (axis for axis, size in enumerate(values.shape) if size >= shortest):
+        with np.errstate(invalid="ignore"):
             spreads = np.fmax.reduce(values, axis) - np.fmin.reduce(values, axis)
-            allowed = np.maximum(_MOST_ERROR, _MOST_SHARE * spreads)
-            if np.any((np.fmax.reduce(errors, axis) > allowed) & (spreads > 0)):
-                return True
+        allowed = np.maximum(_MOST_ERROR, _MOST_SHARE * spreads)
+        if np.any((np.fmax.reduce(errors, axis) > allowed) & (spreads >= least_spread)):
+            return True
     return False
+
+
+def _rounding_errors(values: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return abs(values - values.astype(np.float32))

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from jaxsample._core.float64 import keeps_float64
 from jaxsample.diagnostics._quantities import (
     Chains,
     as_draws,
@@ -21,31 +22,37 @@ TAIL_PROBABILITY = 0.05
 FEWEST_DRAWS = 12
 
 
+@keeps_float64
 def autocorrelation(draws: PyTree) -> PyTree:
     """Each chain's autocorrelation at every lag, shaped chain x lag x ...."""
     return for_each_quantity(_autocorrelation, as_draws(draws, minimum=2))
 
 
+@keeps_float64
 def ess_bulk(draws: PyTree) -> PyTree:
     """The effective sample size of the rank-normalised draws. A constant counts every draw."""
     return for_each_quantity(_ess_bulk, as_draws(draws))
 
 
+@keeps_float64
 def ess_tail(draws: PyTree) -> PyTree:
     """The smaller effective sample size of the 5% and 95% quantiles."""
     return for_each_quantity(_ess_tail, as_draws(draws))
 
 
+@keeps_float64
 def ess_mean(draws: PyTree) -> PyTree:
     """The effective sample size of the mean."""
     return for_each_quantity(mean_ess, as_draws(draws))
 
 
+@keeps_float64
 def mcse_mean(draws: PyTree) -> PyTree:
     """The Monte Carlo standard error of the mean."""
     return for_each_quantity(mean_error, as_draws(draws))
 
 
+@keeps_float64
 def mcse_sd(draws: PyTree) -> PyTree:
     """The Monte Carlo standard error of the standard deviation."""
     return for_each_quantity(_sd_error, as_draws(draws))

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
+from jaxsample._core.float64 import keeps_float64
 from jaxsample.diagnostics._quantities import Chains, as_draws, for_each_quantity
 from jaxsample.diagnostics._ranks import pilot_quartiles
 
@@ -11,6 +12,7 @@ _FENCE = 3.0
 _FEWEST_VISITS, _HARMLESS_VARIANCE = 4, 0.05
 
 
+@keeps_float64
 def outlying_chains(draws: PyTree) -> PyTree:
     """Which chains lie wholly where the others hardly go, shaped chain x ....
 

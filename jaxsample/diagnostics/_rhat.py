@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from jaxsample._core.float64 import keeps_float64
 from jaxsample._core.fusion import matmul
 from jaxsample._core.trees import count_rows
 from jaxsample.diagnostics._quantities import (
@@ -20,11 +21,13 @@ from jaxsample.diagnostics._ranks import folded_scores, normal_scores, sort
 Membership = Float[Array, "superchain chain"]
 
 
+@keeps_float64
 def rhat(draws: PyTree) -> PyTree:
     """Rank-normalised split R-hat: the larger of its bulk and folded values. A constant gives 1."""
     return for_each_quantity(_rhat, as_draws(draws))
 
 
+@keeps_float64
 def nested_rhat(draws: PyTree, superchains: ArrayLike) -> PyTree:
     """Rank-normalised nested R-hat (Margossian et al., 2024), which suits many short chains.
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxsample._core.arguments import as_count, require
+from jaxsample._core.float64 import keeps_float64
 from jaxsample._core.names import leaves_of, names_of
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.struct import Struct, static
@@ -93,6 +94,7 @@ class Summary(Struct):
         return format_table(columns)
 
 
+@keeps_float64
 def summary(
     draws: PyTree, superchains: ArrayLike | None = None, num_groups: int | None = None
 ) -> Summary:

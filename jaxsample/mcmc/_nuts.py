@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.distributions import as_distribution, is_distribution
-from jaxsample._core.functions import TRACING
 from jaxsample._core.jitted import broadcasting
+from jaxsample._core.tracing import TRACING
 from jaxsample.mcmc._flat import require_real
 from jaxsample.targets import Target
 from jaxsample.targets._density import Density

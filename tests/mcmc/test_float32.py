@@ -115,6 +115,10 @@ class TestIntegersPastInt32:
         with pytest.raises(ValueError, match=r"too large for int32.*jax_enable_x64"):
             jax.jit(lambda key: js.mcmc.sample(key, target))(KEY)
 
+    def test_one_alone_is_refused_under_jit(self):
+        with pytest.raises(ValueError, match="too large for int32"):
+            jax.jit(lambda: js.mcmc.sample(KEY, lambda m: -((m * 1e9 - self.Y[0]) ** 2), 0.0))()
+
     @pytest.mark.parametrize("y", [np.int64(3 * 10**9), 3 * 10**9], ids=["NumPy", "Python"])
     def test_alone_in_a_function(self, y):
         assert_mean(js.mcmc.sample(KEY, lambda m: -(((m * 1e9 - y) / 1e8) ** 2), 0.0).draws, 3)
