@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxsample._core.narrowing import NeedsFloat64
+from jaxsample._core.ordered import map_in_order
 from jaxsample._core.platform import is_bare
 from jaxsample._core.problems import Checked, Problem, describe
-from jaxsample._core.trees import map_in_order
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,6 +21,7 @@ Result = TypeVar("Result", bound=Checked)
 
 _PLATFORMS_WITH_FLOAT64 = ("cpu", "gpu")
 _DRAWS_SEEN, _MOST_BLUR = 32, 1e-4
+_WIDER: dict[Any, Any] = {np.dtype(np.float32): np.float64, np.dtype(np.int32): np.int64}
 _REASON = contextvars.ContextVar[str | None]("reason", default=None)
 
 
@@ -55,7 +56,7 @@ def with_enough_precision(run: Callable[[], Result]) -> Result:
             return result
         try:
             return in_float64(run, found)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, jax.errors.JaxRuntimeError):
             # The user's code is tied to float32, or float64 does not fit. The report stands.
             return result
     return in_float64(run, reason)
@@ -88,13 +89,13 @@ def is_widening() -> bool:
 
 
 def widened(tree: PyTree) -> PyTree:
-    """Inside `widening`, a user's float32 arrays as float64, so that what meets them is too."""
+    """Inside `widening`, a user's 32-bit arrays in 64 bits, so that what meets them is too."""
 
     def widen(leaf: Any) -> Any:
-        if isinstance(leaf, jax.ShapeDtypeStruct) and leaf.dtype == np.float32:
-            return leaf.update(dtype=np.float64)
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf.update(dtype=_WIDER.get(leaf.dtype, leaf.dtype))
         is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
-        return leaf.astype(np.float64) if is_array and leaf.dtype == np.float32 else leaf
+        return leaf.astype(_WIDER[leaf.dtype]) if is_array and leaf.dtype in _WIDER else leaf
 
     return map_in_order(widen, tree) if is_widening() else tree
 

@@ -29,10 +29,10 @@ from jaxsample._core.narrowing import (
     may_be_wrapped,
     may_have_lost_digits,
 )
+from jaxsample._core.ordered import map_in_order
 from jaxsample._core.platform import tuned_jit
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing import require_whole_data, trace_to_jaxpr, with_own_refs
-from jaxsample._core.trees import map_in_order
 
 # What JAX raises for operations that have no reverse-mode derivative.
 NOT_DIFFERENTIABLE = (ValueError, TypeError, NotImplementedError)

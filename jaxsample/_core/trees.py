@@ -1,6 +1,5 @@
 """Small operations on pytrees and their leaves."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -14,35 +13,6 @@ Tree = TypeVar("Tree")
 def tree_where(condition: ArrayLike, first: Tree, second: Tree) -> Tree:
     """`jnp.where` on each pair of leaves."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
-
-
-def in_order_of(example: PyTree, tree: PyTree) -> PyTree:
-    """`tree` with its dicts in the order of `example`'s. JAX sorts their keys."""
-
-    def reorder(like: Any, node: Any) -> Any:
-        return {key: in_order_of(like[key], node[key]) for key in like} if _is_dict(like) else node
-
-    # What holds no dict need not match.
-    if not any(map(_is_dict, jax.tree.leaves(example, is_leaf=_is_dict))):
-        return tree
-    return jax.tree.map(reorder, example, tree, is_leaf=_is_dict)
-
-
-def map_in_order(
-    function: Callable[[Any], Any], tree: PyTree, is_leaf: Callable[[Any], bool] = lambda _: False
-) -> PyTree:
-    """`jax.tree.map` that leaves dicts in their own order."""
-
-    def apply(node: Any) -> Any:
-        if not _is_dict(node):
-            return function(node)
-        return {key: map_in_order(function, value, is_leaf) for key, value in node.items()}
-
-    return jax.tree.map(apply, tree, is_leaf=lambda node: _is_dict(node) or is_leaf(node))
-
-
-def _is_dict(node: Any) -> bool:
-    return type(node) is dict
 
 
 def shapes_of(tree: PyTree) -> PyTree:

@@ -82,13 +82,21 @@ class Summary(Struct):
         row = self.names.index(name)
         return {field: float(column[row]) for field, column in self.to_dict().items()}
 
+    def _places(self) -> list[str]:
+        """Formats with the digits to tell a quantity's values apart, if it is far from zero."""
+        mean, sd = np.asarray(self.mean), np.asarray(self.sd)
+        with np.errstate(all="ignore"):
+            needed = np.nan_to_num(np.log10(abs(mean) / sd), posinf=0, neginf=0) + 3
+        return [f"#.{int(x)}g" for x in np.clip(needed, 4, np.finfo(mean.dtype).precision)]
+
     def __repr__(self) -> str:
         if np.ndim(self.mean) != 1:
             return f"Summary of runs of shape {np.shape(self.mean)[:-1]}"
         columns = {"": list(self.names)}
         for field, values in self.to_dict().items():
             heading, spec = _LAYOUT[field]
-            columns[heading] = [format(value, spec).rstrip(".") for value in values]
+            specs = self._places() if field in ("mean", "lower", "upper") else [spec] * len(values)
+            columns[heading] = [text.rstrip(".") for text in map(format, values, specs)]
         if self.num_draws is not None and self.num_draws < FEWEST_DRAWS:
             return format_table(columns) + _SHORT_CHAINS
         return format_table(columns)

@@ -20,8 +20,6 @@ def rounding_of_data(
     job_of: Callable[[PyTree], Job], given: PyTree, example: PyTree, ends: tuple[PyTree, Array]
 ) -> tuple[Problem, ...]:
     """Each fit's log density at its `ends`, against that of its data set as it was `given`."""
-    if not any(isinstance(x, np.ndarray) and x.dtype == np.float64 for x in jax.tree.leaves(given)):
-        return ()
     shapes = example, one_of(one_step(ends[0]))
     precise = trace_precisely(lambda pair: job_of(pair[0]).target.log_density(pair[1]), shapes)
     if precise is None:

@@ -18,9 +18,10 @@ from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.memory import free_host_memory, free_memory, require_room
 from jaxsample._core.mesh_calls import takes_mesh
 from jaxsample._core.narrowing import require_fit
+from jaxsample._core.ordered import in_order_of, map_in_order
 from jaxsample._core.platform import is_bare, tile_rows
 from jaxsample._core.problems import warn
-from jaxsample._core.trees import dimension_of, in_order_of, map_in_order, one_step
+from jaxsample._core.trees import dimension_of, one_step
 from jaxsample.experiments._fitter import Fitter, write_rows
 from jaxsample.experiments._precision import rounding_of_data
 from jaxsample.experiments._result import Sweep, first_problems

@@ -12,8 +12,9 @@ from jaxsample._core.batches import part_size
 from jaxsample._core.devices import Devices
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.names import named_leaves
+from jaxsample._core.ordered import in_order_of
 from jaxsample._core.struct import Struct, static
-from jaxsample._core.trees import count_rows, dimension_of, in_order_of, num_bytes
+from jaxsample._core.trees import count_rows, dimension_of, num_bytes
 from jaxsample.mcmc._conditional import in_parts
 from jaxsample.mcmc._hmc import HMC
 from jaxsample.mcmc._kernel import Kernel, LogDensity
@@ -199,7 +200,8 @@ def _chosen(keyword: str, choice: Quantities, target: Target) -> TracedFunction 
         return None
     example = target.to_values.output
     if callable(choice):
-        chosen = trace_function(keyword, lambda draw: as_arrays(keyword, choice(draw)), example)
+        in_order = target.source.in_own_order
+        chosen = trace_function(keyword, lambda x: as_arrays(keyword, choice(in_order(x))), example)
     else:
         if not isinstance(choice, str | Sequence):
             raise TypeError(f"{keyword} must be names, or a function of one draw; got {choice!r}.")

@@ -72,7 +72,7 @@ def _as_model(target: Any, source: Density) -> Callable[[], None]:
         ]
         # The user's function may run a model of its own, whose sites are not ours.
         with numpyro.handlers.block():
-            value = log_density(jax.tree.unflatten(structure, values))
+            value = log_density(source.in_own_order(jax.tree.unflatten(structure, values)))
         numpyro.factor("target", value)
 
     return model

@@ -15,9 +15,9 @@ from jaxsample._core.devices import Devices
 from jaxsample._core.distributions import example_key
 from jaxsample._core.functions import TracedFunction, traced_functions
 from jaxsample._core.platform import noise_block_size, tuned_jit
-from jaxsample._core.problems import Problem, invalid
+from jaxsample._core.problems import Problem, invalid, unless
 from jaxsample._core.struct import Struct
-from jaxsample._core.trees import read_row, write_row
+from jaxsample._core.trees import any_of, read_row, write_row
 from jaxsample.mcmc._kernel import Kernel, LogDensity
 from jaxsample.mcmc._ledger import Ledger, Observer, Sizes
 from jaxsample.mcmc._split import devices_of
@@ -56,6 +56,7 @@ def start(
     key: Array,
     kernel: Kernel,
     target: LogDensity,
+    to_values: TracedFunction,
     centre: PyTree,
     starts: PyTree,
     num_chains: int,
@@ -77,8 +78,13 @@ def start(
     tuning = kernel.init_tuning(state)
     totals = (zeros, zeros.astype(np.int32), _zero_tallies(kernel, target, state, tuning))
     chains = Chains(state, tuning, state.position, state.log_density, *totals)
-    first = jax.tree.map(lambda leaf: leaf[..., 0], (state.position, state.log_density))
-    strays = stray_indices(traced_functions(target)[0], *first)
+    first = jax.tree.map(lambda leaf: leaf[..., 0], state.position)
+    strays = stray_indices(traced_functions(target)[0], first)
+    # A model's deterministic sites may have indices of their own.
+    if len(jax.tree.leaves(to_values.output)) > len(jax.tree.leaves(first)):
+        strays += unless(
+            any_of([np.False_, *(x.occurred for x in strays)]), stray_indices(to_values, first)
+        )
     checks = (*strays, invalid(lacking > 0, message, count=lacking), *kernel.check(state))
     return *_placed(kernel, chains), *devices_of(kernel).whole(((warmup_key, draw_key), checks))
 

@@ -29,6 +29,7 @@ from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._verdict import Verdict, judge_run, last_draws, screened_history
 from jaxsample.targets._rounding import (
     Sample,
+    coarse_quantities,
     is_finite_in_float64,
     precompile_rounding,
     rounding_problems,
@@ -97,9 +98,11 @@ class Run:
         )
         verdict, history = self._draw_and_judge(plan.num_draws)
         target, sample = self._job.target, self._sample(history)
+        sample = sample._replace(gives_evidence="log_evidence" in verdict.outputs)
         self.far_tails = far_tails(target, sample.positions, verdict.ranges, leaves_of(history))
+        coarse = coarse_quantities(verdict.ranges, history)
         # Chains that could not start stand still, which is not for rounding.
-        numerical = (*verdict.numerical, *rounding_problems(target, sample))
+        numerical = (*verdict.numerical, *rounding_problems(target, sample), coarse)
         self._verdict = verdict.replace(
             numerical=numerical if is_bare() else unless(is_invalid(self._checks), numerical),
             unreached=self.far_tails.problems,
@@ -150,7 +153,13 @@ class Run:
         job = self._job
         centre = job.devices.whole(job.target.centre)
         self._chains, (self._warmup_key, self._draw_key), self._start_checks = programs.start(
-            self._key, self._kernel, self._density, centre, job.starts, num_chains=job.num_chains
+            self._key,
+            self._kernel,
+            self._density,
+            self._to_values,
+            centre,
+            job.starts,
+            num_chains=job.num_chains,
         )
         starts = named_leaves(self._chains.anchor).items()
         self._integer_starts = {name: leaf for name, leaf in starts if leaf.dtype.kind != "f"}

@@ -18,7 +18,7 @@ from jaxsample.mcmc._job import Job
 from jaxsample.mcmc._ledger import Ledger, Observer, Sizes
 from jaxsample.mcmc._moments import Moments, Sums
 from jaxsample.mcmc._run import Run, as_counts
-from jaxsample.mcmc._tails import heavy_tails
+from jaxsample.mcmc._tails import cut_angles, heavy_tails
 from jaxsample.mcmc._verdict import Verdict
 
 
@@ -71,7 +71,8 @@ class StreamedRun(Run):
         if ledger.sums is None:
             return verdict, history
         tails = heavy_tails(history, self._job.kept_names)
-        return verdict.replace(numerical=(*verdict.numerical, *tails)), history
+        cuts = cut_angles(history, self._job.angles)
+        return verdict.replace(numerical=(*verdict.numerical, *tails, *cuts)), history
 
     def _make_room(self, num_draws: int) -> None:
         if self._ledger is None:

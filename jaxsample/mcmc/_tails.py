@@ -15,6 +15,7 @@ _HEAVY_K, _HEAVY_SHARE = 0.7, 0.02
 # Among few draws the largest has a large share by chance: up to about this over their number.
 _CHANCE_SHARE = 50
 _MOST_CHAINS = 4096
+_WIDEST_ANGLES = 6.2
 
 
 @tuned_jit(runs_briefly=True, static_argnums=1)
@@ -34,6 +35,21 @@ def heavy_tails(history: PyTree, names: tuple[str, ...]) -> tuple[Problem, ...]:
         "Store draws and use quantiles, or keep= a bounded function of it.",
         name=Label(k.argmax(), leaves_of(real)),
         k=k.max(),
+    )
+    return (problem,)
+
+
+def cut_angles(history: PyTree, names: tuple[str, ...]) -> tuple[Problem, ...]:
+    """Of the named leaves of a `screened_history`."""
+    angles = {name: leaf for name, leaf in named_leaves(history).items() if name in names}
+    if not angles:
+        return ()
+    is_cut = jnp.ptp(stack(angles), axis=(1, 2)) > _WIDEST_ANGLES
+    problem = doubtful(
+        is_cut.any(),
+        "The angle {name} passes over pi, so its mean and variance say little. Store draws, or "
+        "keep= its sine and cosine.",
+        name=Label(is_cut.argmax(), leaves_of(angles)),
     )
     return (problem,)
 

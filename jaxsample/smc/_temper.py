@@ -186,7 +186,7 @@ def _run(job: Annealing, target: Target, size: int, progress: bool | None) -> Te
     particles = with_missed_modes(job, population, maxima)
     to_values = job.devices.whole(target.to_values)
     result, sample = _finish(population, particles, to_values, checks, job.devices)
-    checks = (*result.checks, *rounding_problems(target, sample))
+    checks = (*result.checks, *rounding_problems(target, sample._replace(gives_evidence=True)))
     return result.replace(checks=checks, angles=target.names_of("circle"))
 
 
@@ -204,7 +204,7 @@ def _begin(job: Annealing, size: int) -> tuple[Population, tuple[Problem, ...]]:
     first = jax.tree.map(lambda leaf: leaf[..., 0], population.state.position)
     likelihood = traced_functions(job.log_likelihood)[0]
     return population, (
-        *stray_indices(likelihood, first, population.log_likelihoods[0]),
+        *stray_indices(likelihood, first),
         invalid(
             survivors == 0,
             "The likelihood is zero or NaN at every draw of the prior. Look for NaN in the data; "
@@ -266,6 +266,7 @@ def _finish(
             "out with -inf, not with a large penalty.",
         ),
         *particles.checks,
+        *stray_indices(to_values, jax.tree.map(lambda leaf: leaf[..., 0], positions)),
         coarse_density(at.log_likelihoods),
         coarse_positions(positions),
     )
@@ -281,7 +282,9 @@ def _finish(
     few, others = np.linspace(0, size - 1, 2 * min(size // 2, _MOST_MEASURED), dtype=int).reshape(
         2, -1
     )
-    ends = jax.tree.map(lambda leaf: leaf[..., few], (at.state.position, at.state.log_density))
+    ends, densities = jax.tree.map(
+        lambda leaf: leaf[..., few], (at.state.position, at.state.log_density)
+    )
     other_ends = jax.tree.map(lambda leaf: leaf[..., others], at.state.position)
     draws = jax.tree.map(lambda leaf: leaf[:, None], result.samples)
-    return result, Sample(*ends, other_ends, draws)
+    return result, Sample(ends, densities, other_ends, draws)

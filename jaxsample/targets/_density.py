@@ -12,9 +12,17 @@ from jaxsample._core.distributions import as_pair, is_distribution, support_of
 from jaxsample._core.float64 import widened
 from jaxsample._core.functions import as_pytree_function, evaluate, require_scalar, trace_function
 from jaxsample._core.names import named_leaves
+from jaxsample._core.ordered import in_key_order
+from jaxsample._core.struct import static
 from jaxsample.targets import _log_space as log_space
 from jaxsample.targets._supports import constrain, kind_of, unconstrain
-from jaxsample.targets._target import Source, Target, Treatment, trace_precisely
+from jaxsample.targets._target import (
+    Source,
+    Target,
+    Treatment,
+    require_same_in_float64,
+    trace_precisely,
+)
 
 LogDensity = Callable[[PyTree], Array]
 
@@ -28,6 +36,10 @@ class Density(Source):
     init: PyTree
     constraints: list[Any]
     priors: list[Any]
+    order: Any = static(default=None)
+
+    def in_own_order(self, values: PyTree) -> PyTree:
+        return values if self.order is None else in_key_order(self.order, values)
 
     def unconstrain(self, target: Target, values: PyTree, name: str) -> PyTree:
         expected = target.to_values.output
@@ -91,6 +103,7 @@ def density_target(
     source = Density(init, supports, priors or [None] * len(supports))
     user_density = trace_function("target", log_density, init)
     require_scalar("target", user_density)
+    require_same_in_float64(user_density)
     if user_density.output.dtype.itemsize < 4:
         raise TypeError(
             f"target returns {user_density.output.dtype}, which is too coarse to compare "

@@ -11,29 +11,34 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, Int, PyTree
 
+from jaxsample._core.arguments import is_key
 from jaxsample._core.fingerprint import bind_equation, operations_of
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.problems import Problem, invalid
+from jaxsample._core.trees import any_of
 
 # An index and the length of its axis, which is 0 if none is out of range.
 Stray = Int[Array, "2"]
 
 _INDEXING = frozenset({"gather", "dynamic_slice", "scatter", "scatter-add"})
+_CALLS = {
+    **dict.fromkeys(("jit", "checkpoint", "remat2"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+}
 _NONE = np.zeros(2, np.int32)
 
 
-def stray_indices(function: TracedFunction, position: PyTree, value: Array) -> tuple[Problem, ...]:
-    """Of those that do not depend on the position, and that a `where` or a mask does not hide.
-
-    `value` is that of the scalar `function` at `position`.
-    """
+def stray_indices(function: TracedFunction, position: PyTree) -> tuple[Problem, ...]:
+    """Of those that do not depend on the position, and on whose values its outputs depend."""
     jaxpr = function.program.jaxpr
     if not _has_indexing(jaxpr):
         return ()
-    leaves = jax.tree.leaves(position)
-    moves = [False] * len(function.captured) + [True] * len(leaves)
-    (spoiled,), (index, length) = _run(jaxpr, [*function.captured, *leaves], moves)
-    is_felt = ~(abs(spoiled - value) < 1e-3 * (1 + abs(value)))
+    inputs = [*function.captured, *jax.tree.leaves(position)]
+    moves = [index >= len(function.captured) for index in range(len(inputs))]
+    # In a loop, so that both turns round alike.
+    outputs, strays = lax.map(lambda spoils: _run(jaxpr, inputs, moves, spoils), jnp.arange(2) > 0)
+    is_felt = any_of([(x[0] != x[1]) | ~jnp.isfinite(x[0]) for x in outputs])
+    index, length = strays[0]
     problem = invalid(
         (length > 0) & is_felt,
         "Index {index} is out of range for an axis of length {length}. Indices count from 0, so "
@@ -48,8 +53,10 @@ def _has_indexing(jaxpr: Jaxpr) -> bool:
     return not _INDEXING.isdisjoint(operations_of(jaxpr))
 
 
-def _run(jaxpr: Jaxpr, inputs: Sequence[Any], moves: Sequence[bool]) -> tuple[list[Array], Stray]:
-    """The outputs, with NaN in place of all that is read out of range, and the first such index."""
+def _run(
+    jaxpr: Jaxpr, inputs: Sequence[Any], moves: Sequence[bool], spoils: Array
+) -> tuple[list[Array], Stray]:
+    """The outputs, and the first stray index. If it `spoils`, what strays read is changed."""
     known, moving = dict(zip(_inputs_of(jaxpr), inputs, strict=True)), _moving(jaxpr, moves)
     stray = jnp.asarray(_NONE)
 
@@ -58,74 +65,72 @@ def _run(jaxpr: Jaxpr, inputs: Sequence[Any], moves: Sequence[bool]) -> tuple[li
 
     for equation in jaxpr.eqns:
         flags = [isinstance(atom, Var) and atom in moving for atom in equation.invars]
-        outputs, found = _apply(equation, list(map(read, equation.invars)), flags)
+        outputs, found = _apply(equation, list(map(read, equation.invars)), flags, spoils)
         known.update(zip(equation.outvars, outputs, strict=True))
         stray = stray if found is None else _first(stray, found)
     return list(map(read, jaxpr.outvars)), stray
 
 
 def _apply(
-    equation: JaxprEqn, inputs: list[Any], moves: list[bool]
+    equation: JaxprEqn, inputs: list[Any], moves: list[bool], spoils: Array
 ) -> tuple[list[Array], Stray | None]:
     primitive, params = equation.primitive, equation.params
-    inner: Any = params.get("jaxpr")
-    if primitive.name == "scan" and _has_indexing(inner.jaxpr):
-        return _run_scan(equation, inputs, moves)
-    if primitive.name == "jit" and _has_indexing(inner.jaxpr):
-        return _run(inner.jaxpr, [*inner.consts, *inputs], [False] * len(inner.consts) + moves)
+    if primitive.name == "scan" and _has_indexing(params["jaxpr"].jaxpr):
+        return _run_scan(equation, inputs, moves, spoils)
+    if primitive.name in _CALLS:
+        inner = params[_CALLS[primitive.name]]
+        jaxpr, consts = getattr(inner, "jaxpr", inner), getattr(inner, "consts", ())
+        if _has_indexing(jaxpr):
+            return _run(jaxpr, [*consts, *inputs], [False] * len(consts) + moves, spoils)
     outputs = bind_equation(equation, *inputs)
     is_clipped = params.get("mode") == lax.GatherScatterMode.CLIP
-    if primitive.name not in _INDEXING or is_clipped or not outputs[0].size:
+    if primitive.name == "gather":
+        # Under `vmap`, x[i] becomes a gather that clips too, but keeps the axis.
+        is_clipped &= bool(params["dimension_numbers"].collapsed_slice_dims)
+    if primitive.name not in _INDEXING or is_clipped or not outputs[0].size or is_key(outputs[0]):
         return outputs, None
+    (output,) = outputs
     if primitive.name == "dynamic_slice":
-        return _checked_slice(outputs[0], inputs, moves)
-    if moves[1]:
+        is_out, stray = _slice_strays(output, inputs, moves)
+    elif moves[1]:
         return outputs, None
-    check = _checked_gather if primitive.name == "gather" else _checked_scatter
-    return check(outputs[0], inputs, moves, params)
+    elif primitive.name == "gather":
+        is_out, stray = _gather_strays(inputs, params)
+    else:
+        is_out, stray = _scatter_strays(inputs, moves, params)
+    return [jnp.where(is_out & spoils, _changed(output), output)], stray
 
 
-def _checked_slice(
-    output: Array, inputs: list[Any], moves: list[bool]
-) -> tuple[list[Array], Stray]:
+def _slice_strays(output: Array, inputs: list[Any], moves: list[bool]) -> tuple[Array, Stray]:
     operand, *starts = inputs
-    strays = [
-        _stray(jnp.asarray(start), length, size)[1]
-        for start, length, size, is_moving in zip(
-            starts, operand.shape, output.shape, moves[1:], strict=True
-        )
-        if not is_moving
-    ]
+    axes = zip(starts, operand.shape, output.shape, moves[1:], strict=True)
+    strays = [_stray(jnp.asarray(start), *sizes)[1] for start, *sizes, moving in axes if not moving]
     stray = functools.reduce(_first, strays, jnp.asarray(_NONE))
-    return [_spoiled(output, stray[1] > 0)], stray
+    return stray[1] > 0, stray
 
 
-def _checked_gather(
-    output: Array, inputs: list[Any], moves: list[bool], params: dict[str, Any]
-) -> tuple[list[Array], Stray]:
+def _gather_strays(inputs: list[Any], params: dict[str, Any]) -> tuple[Array, Stray]:
     (operand, indices), numbers = inputs, params["dimension_numbers"]
     is_out, stray = jnp.zeros(indices.shape[:-1], bool), jnp.asarray(_NONE)
     for i, axis in enumerate(numbers.start_index_map):
         mask, found = _stray(indices[..., i], operand.shape[axis], params["slice_sizes"][axis])
         is_out, stray = is_out | mask, _first(stray, found)
     if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-        # Its filler is NaN, unless the user chose another.
-        return [output], stray
-    return [_spoiled(output, jnp.expand_dims(is_out, numbers.offset_dims))], stray
+        # Its filler is NaN, which shows by itself, unless the user chose another.
+        return jnp.array(False), stray
+    return jnp.expand_dims(is_out, numbers.offset_dims), stray
 
 
-def _checked_scatter(
-    output: Array, inputs: list[Any], moves: list[bool], params: dict[str, Any]
-) -> tuple[list[Array], Stray | None]:
+def _scatter_strays(
+    inputs: list[Any], moves: list[bool], params: dict[str, Any]
+) -> tuple[Array, Stray]:
     """Dropping is what padding is for, so only labels that run from 1 to the length count."""
     axes = params["dimension_numbers"].scatter_dims_to_operand_dims
     if not moves[2] or len(axes) != 1 or inputs[1].size < 2:
-        return [output], None
-    indices, length = inputs[1], output.shape[axes[0]]
+        return jnp.array(False), jnp.asarray(_NONE)
+    indices, length = inputs[1], inputs[0].shape[axes[0]]
     is_shifted = (indices.min() == 1) & (indices.max() == length)
-    return [_spoiled(output, is_shifted)], jnp.where(
-        is_shifted, np.full(2, length, np.int32), _NONE
-    )
+    return is_shifted, jnp.where(is_shifted, np.full(2, length, np.int32), _NONE)
 
 
 def _stray(indices: Array, length: int, size: int) -> tuple[Array, Stray]:
@@ -137,13 +142,15 @@ def _stray(indices: Array, length: int, size: int) -> tuple[Array, Stray]:
     return is_out, jnp.where(is_out.any(), jnp.stack([index, np.int32(length)]), _NONE)
 
 
-def _spoiled(values: Array, where: Array) -> Array:
-    """An integer cannot be NaN, so it becomes an index that is out of range in its turn."""
+def _changed(values: Array) -> Array:
+    """By little, and not to NaN, so that a weight of zero still hides them."""
     if jnp.issubdtype(values.dtype, jnp.floating):
-        return jnp.where(where, jnp.nan, values)
-    if jnp.issubdtype(values.dtype, jnp.signedinteger):
-        return jnp.where(where, np.iinfo(values.dtype).max, values)
-    return values
+        return jnp.where(values == 0, 0.5, 0.5 * values)
+    return (
+        values ^ jnp.ones_like(values)
+        if jnp.isdtype(values.dtype, ("integral", "bool"))
+        else values
+    )
 
 
 def _first(stray: Stray, later: Stray) -> Stray:
@@ -151,7 +158,7 @@ def _first(stray: Stray, later: Stray) -> Stray:
 
 
 def _run_scan(
-    equation: JaxprEqn, inputs: list[Any], moves: list[bool]
+    equation: JaxprEqn, inputs: list[Any], moves: list[bool], spoils: Array
 ) -> tuple[list[Array], Stray]:
     body: Any = equation.params["jaxpr"]
     # What is carried has the shape of one step's, where what is stacked has an axis more.
@@ -171,7 +178,7 @@ def _run_scan(
 
     def step(carry: tuple[list[Array], Stray], rows: list[Array]) -> tuple[Any, list[Array]]:
         arguments = [*body.consts, *inputs[: carried.start], *carry[0], *rows]
-        outputs, stray = _run(body.jaxpr, arguments, fixed + moves)
+        outputs, stray = _run(body.jaxpr, arguments, fixed + moves, spoils)
         return (outputs[:num_carried], _first(carry[1], stray)), outputs[num_carried:]
 
     (last, stray), stacked = lax.scan(

@@ -98,6 +98,6 @@ _FORMULAS: dict[str, Callable[[Any, Array], Array]] = {
     "Gamma": _gamma,
     "InverseGamma": lambda own, log_x: _gamma(own, -log_x),
     "Kumaraswamy": _kumaraswamy,
-    "LogNormal": lambda own, log_x: jax.scipy.stats.norm.logpdf(log_x, own.loc, own.scale),
+    "LogNormal": lambda own, log_x: own.base_dist.log_prob(log_x),
     "Weibull": _weibull,
 }

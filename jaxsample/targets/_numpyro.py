@@ -23,7 +23,7 @@ from jaxsample.targets._call import Call, Site
 from jaxsample.targets._log_space import FEWER_DIGITS
 from jaxsample.targets._model_runs import ModelRuns, log_prob
 from jaxsample.targets._sites import Sites, find_sites
-from jaxsample.targets._target import Source, Target, trace_precisely
+from jaxsample.targets._target import Source, Target, require_same_in_float64, trace_precisely
 
 
 class Model(Source):
@@ -123,7 +123,7 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tar
         if not can_turn_to_float64():
             raise
         reason = error.cause
-    with widening():
+    with widening(reason):
         return kept_wide(_in_a_form_that_traces(call)).replace(float64_reason=reason)
 
 
@@ -144,9 +144,11 @@ def model_target(call: Call, has_circles: bool = True) -> Target:
     to_values = trace_function("the model", runs.values, centre)
     latent = {name: to_values.output[name] for name in sites.latent}
     pointwise = None if sites.discrete else trace_function("the model", log_likelihood, latent)
+    log_density = trace_function("the model", runs.log_density, centre)
+    require_same_in_float64(log_density)
     has_log_space = "log space" in dict(sites.treatments).values()
     return Target(
-        log_density=trace_function("the model", runs.log_density, centre),
+        log_density=log_density,
         to_values=to_values,
         centre=centre,
         source=Model(pointwise, call, sites),
@@ -180,9 +182,10 @@ def _holds_same_numbers(first: TracedFunction, second: TracedFunction) -> bool:
 def _in_a_form_that_traces(call: Call) -> Target:
     if call.has_pandas:
         # pandas has many ways to refuse a traced value. Any other error comes up again below.
-        with contextlib.suppress(Exception):
-            return model_target(call)
-        call = call.replace(form="numpy")
+        for simpler in (call, call.replace(form="pandas")):
+            with contextlib.suppress(Exception):
+                return model_target(simpler)
+        call = call.replace(form="indices")
     try:
         return model_target(call)
     except UntraceableError:

@@ -15,8 +15,8 @@ from jaxsample._core.distributions import as_distribution, is_distribution, supp
 from jaxsample._core.float64 import is_widening, widened
 from jaxsample._core.functions import TracedFunction, as_pytree_function, evaluate, trace_function
 from jaxsample._core.narrowing import NeedsFloat64
+from jaxsample._core.ordered import in_order_of, key_order
 from jaxsample._core.sharding import is_on_mesh
-from jaxsample._core.trees import in_order_of
 from jaxsample.targets._density import density_target, with_priors
 from jaxsample.targets._numpyro import Model, in_float64, model_target
 from jaxsample.targets._supports import cut_open, kind_of, off_zero
@@ -46,6 +46,7 @@ def as_target(target: Any, init: PyTree, constraints: PyTree) -> Target:
         )
     else:
         target = density_target(reading_in_order("target", target, given), init, constraints)
+        target = target.replace(source=target.source.replace(order=key_order(given)))
     if not sum(leaf.size for leaf in jax.tree.leaves(target.centre)):
         raise ValueError("init holds no numbers, so there is nothing to sample.")
     _require_finite("init", target.centre)

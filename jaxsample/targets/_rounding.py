@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.float64 import can_turn_to_float64, widened, widening
 from jaxsample._core.functions import TracedFunction, evaluate
-from jaxsample._core.names import Label, leaves_of, named_leaves
+from jaxsample._core.names import Label, leaves_of, map_named, named_leaves
 from jaxsample._core.platform import is_bare, tuned_jit
 from jaxsample._core.problems import Problem
 from jaxsample._core.rounding import imprecise, spacing
@@ -31,6 +31,8 @@ _MOST_AT_BOUND, _FEWEST_VISITS, _MOST_HELD_BACK = 0.002, 8, 256
 _FAR_POWER, _LAST_FLOATS = 0.9, 4
 # Of a bounded variable's sd. Its skew makes it less forgiving than a position.
 _COARSEST_VALUE = 0.03
+# Smaller steps are the rounding of a sum that should be constant, such as that of shares.
+_HARMLESS_STEP, _FEWEST_STEPS = 0.01, 20
 
 
 class Sample(NamedTuple):
@@ -40,16 +42,42 @@ class Sample(NamedTuple):
         positions, others: independent draws of positions, which end in their axis.
         log_density: at `positions`, as the sampler found it.
         draws: more draws of the user's values, chain x draw x ....
+        gives_evidence: whether an error that is the same at every draw matters too.
     """
 
     positions: PyTree
     log_density: Float[Array, " chain"]
     others: PyTree
     draws: PyTree
+    gives_evidence: bool = False
 
 
 def rounding_problems(target: Target, sample: Sample) -> tuple[Problem, ...]:
     return (*_density_problems(target, sample), *_bound_problems(target, sample))
+
+
+def coarse_quantities(ranges: Float[Array, "quantity 5"], draws: PyTree) -> Problem:
+    """Large values, such as a derived time stamp, whose `ranges` span only a few floats.
+
+    One that is constant may be meant so, and counts only if float64 can settle that.
+    """
+    xp, leaves = np if is_bare() else jnp, jax.tree.leaves(draws)
+    are_real = np.concatenate([np.full(math.prod(x.shape[2:]), is_real(x)) for x in leaves])
+    least, *_, most = xp.asarray(ranges).T
+    with np.errstate(invalid="ignore", over="ignore"):
+        step, span = np.finfo(ranges.dtype).eps * abs(most), most - least
+        may_vary = (span > 0) | ((step > 1) & can_turn_to_float64())
+        is_coarse = are_real & may_vary & (step > _HARMLESS_STEP) & (span < _FEWEST_STEPS * step)
+    return _few_values(is_coarse.any(), Label(is_coarse.argmax(), leaves_of(draws)))
+
+
+def _few_values(occurred: Any, name: Label) -> Problem:
+    return imprecise(
+        occurred,
+        "{name} takes only a few floating-point values.",
+        "Write the model for its distance from a bound or from a typical value",
+        name=name,
+    )
 
 
 def precompile_rounding(target: Target, sample: Sample) -> None:
@@ -75,8 +103,10 @@ def _can_compare(precise: TracedFunction | None) -> TypeGuard[TracedFunction]:
     return all(x.dtype == var.aval.dtype for x, var in zip(precise.captured, inputs, strict=False))
 
 
-def error_of(precise: Callable[[PyTree], Array], positions: PyTree, log_density: Array) -> Array:
-    """How much a float32 log density's error varies. It holds what the data have lost, too."""
+def error_of(
+    precise: Callable[[PyTree], Array], positions: PyTree, log_density: Array, is_whole: Any = False
+) -> Array:
+    """A float32 log density's error, with what the data have lost: the whole, or how it varies."""
     positions, log_density = jax.tree.map(
         lambda leaf: leaf[..., :_MOST_COMPARED], (positions, log_density)
     )
@@ -84,14 +114,16 @@ def error_of(precise: Callable[[PyTree], Array], positions: PyTree, log_density:
     exact = jax.lax.map(precise, rows)
     errors = jnp.where(jnp.isfinite(exact) | jnp.isfinite(log_density), exact - log_density, 0)
     # By quantiles, as a chain that is far out may have a large error and no mass.
-    sizes = jnp.nan_to_num(abs(errors - _order_statistic(errors, 0.5)), nan=np.inf)
+    sizes = jnp.nan_to_num(
+        abs(errors - jnp.where(is_whole, 0, _order_statistic(errors, 0.5))), nan=np.inf
+    )
     return _order_statistic(sizes, 0.75).astype(np.float32)
 
 
 def changed_density(size: Any, limit: float = _MOST_ERROR) -> Problem:
     return imprecise(
         size > limit,
-        "Rounding to float32 changes the log density by about {size:.2g} from draw to draw.",
+        "Rounding to float32 changes the log density by about {size:.2g}.",
         "Centre large data, keep large terms from cancelling",
         size=size,
     )
@@ -108,7 +140,8 @@ def _measure(target: Target, sample: Sample) -> tuple[Array, float] | None:
         return None
     if _can_compare(target.precise) and sample.log_density.size >= _FEWEST_COMPARED:
         with widening():
-            return _error(target.precise, sample.positions, sample.log_density), _MOST_ERROR
+            ends = sample.positions, sample.log_density
+            return _error(target.precise, *ends, np.bool_(sample.gives_evidence)), _MOST_ERROR
     return _noise(target.log_density, sample.positions, sample.others), _MOST_NOISE
 
 
@@ -136,12 +169,7 @@ def _bound_problems(target: Target, sample: Sample) -> tuple[Problem, ...]:
             "Write the density for its logarithm or its logit, use a less vague prior",
             name=Label(at_bound.argmax(), leaves),
         ),
-        imprecise(
-            coarseness.max() > _COARSEST_VALUE,
-            "{name} takes only a few floating-point values.",
-            "Write the model for its distance from a bound or from a typical value",
-            name=Label(coarseness.argmax(), leaves),
-        ),
+        _few_values(coarseness.max() > _COARSEST_VALUE, Label(coarseness.argmax(), leaves)),
     )
 
 
@@ -202,6 +230,9 @@ def _feels_bounds(
 ) -> Array:
     """Whether the density or a derived value depends on the last digits before a bound."""
     rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf[..., :_MOST_HELD_BACK], -1, 0), positions)
+    # So few positions may all be far from the bounds that the draws reach.
+    further = map_named(lambda leaf: 2 * leaf, sampled, rows)
+    rows = jax.tree.map(lambda *parts: jnp.concatenate(parts), rows, further)
     (density, values), (other_density, other_values) = jax.lax.map(
         lambda x: ((log_density(x), to_values(x)), held_back(x)), rows
     )

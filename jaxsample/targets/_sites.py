@@ -138,7 +138,7 @@ def _refuse_unsupported(site: Site) -> None:
 def _refuse_broadcast(site: Site) -> None:
     """One number for all is a common way to write a soft constraint, so it may be repeated."""
     given, expected = np.shape(site["value"]), site["fn"].shape()
-    if given in ((), site["fn"].event_shape) or 0 in given:
+    if not given or 0 in given:
         return
     shapes = f"Site {site['name']!r} has observations of shape {given}, and a distribution of "
     try:

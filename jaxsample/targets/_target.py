@@ -9,7 +9,15 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.fingerprint import operations_of
-from jaxsample._core.float64 import can_turn_to_float64, kept_wide, precision_of, widened, widening
+from jaxsample._core.float64 import (
+    can_turn_to_float64,
+    is_widening,
+    kept_wide,
+    precision_of,
+    reason_for_widening,
+    widened,
+    widening,
+)
 from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.narrowing import NeedsFloat64
 from jaxsample._core.platform import is_bare
@@ -21,6 +29,8 @@ from jaxsample.targets._supports import Kind
 # "drawn in" is real, but its heavy-tailed coordinates are sampled by their arcsinh.
 Treatment = Kind | Literal["log space", "drawn in"]
 
+_RANDOM = "random_bits"
+
 
 class Source(Struct):
     """What a target was made from. It knows the user's own variables."""
@@ -30,6 +40,10 @@ class Source(Struct):
 
     def latent(self, values: PyTree) -> PyTree:
         """Without the values that are derived from others."""
+        return values
+
+    def in_own_order(self, values: PyTree) -> PyTree:
+        """With dicts in the order in which the user gave them."""
         return values
 
     def log_jacobian(self, position: PyTree) -> Array | float:
@@ -116,7 +130,17 @@ def trace_precisely(
     # The user's code may work in float32 alone.
     with widening(), contextlib.suppress(Exception):
         precise = trace_function("target", widened(log_density), widened(shapes_of(centre)))
-        # Random numbers differ between the two, so they would be different targets.
-        if "random_bits" not in operations_of(precise.program.jaxpr):
+        operations = operations_of(precise.program.jaxpr)
+        # A callback has declared its dtypes, and may be costly.
+        if not any(name == _RANDOM or name.endswith("callback") for name in operations):
             return kept_wide(precise)
     return None
+
+
+def require_same_in_float64(log_density: TracedFunction) -> None:
+    """Where the library has turned to float64, random numbers would make it another target."""
+    if is_widening() and _RANDOM in operations_of(log_density.program.jaxpr):
+        raise ValueError(
+            f"{reason_for_widening()} That needs float64, in which the random numbers that the "
+            "target draws would be others. Draw them outside, and pass them in as data."
+        )

@@ -71,5 +71,6 @@ def test_one_nan_among_long_constant_chains_is_not_hidden():
 def test_float64_draws_far_from_zero_keep_their_spread():
     near = np.random.default_rng(0).standard_normal((4, 100))
     far = js.diagnostics.summary(near + 1.7e9)
+    assert f"{1.7e9 + near.mean():.2f}" in repr(far)
     np.testing.assert_allclose(far.sd, near.std(ddof=1), rtol=1e-2)
     np.testing.assert_allclose(js.diagnostics.ess_bulk(near + 1.7e9), far.ess_bulk)

@@ -151,9 +151,28 @@ def test_correlations_that_round_to_one_are_reported():
 
 def test_a_value_derived_from_the_last_digits_is_not_clipped_silently():
     def model():
-        numpyro.deterministic("log", jnp.log1p(-numpyro.sample("x", dist.Beta(1.0, 0.25))))
+        numpyro.deterministic("log", jnp.log1p(-numpyro.sample("x", dist.Beta(1.0, 0.3))))
 
-    assert_mean(js.mcmc.sample(KEY, js.from_numpyro(model)).draws["log"] < -17, np.exp(-17 / 4))
+    target = js.from_numpyro(model)
+    for seed in range(8):
+        draws = js.mcmc.sample(jax.random.key(seed), target).draws
+        assert_mean(draws["log"] < -17, np.exp(-17 * 0.3))
+
+
+def test_random_numbers_in_a_target_are_not_drawn_anew():
+    def log_density(x):
+        return -jnp.sum((x + jax.random.normal(KEY) - STAMPS) ** 2)
+
+    with pytest.raises(ValueError, match="Draw them outside"):
+        js.mcmc.sample(KEY, log_density, 1.7e9)
+
+
+def test_a_callback_is_not_handed_float64():
+    def log_density(x):
+        return jax.pure_callback(lambda x: -np.square(x) / 2, x32, x, vmap_method="expand_dims")
+
+    x32, walk = jax.ShapeDtypeStruct((), np.float32), js.mcmc.RandomWalk(2.4)
+    assert_mean(js.mcmc.sample(KEY, log_density, 0.0, kernel=walk, num_draws=256).draws ** 2, 1)
 
 
 def test_code_that_is_tied_to_float32_is_reported():
@@ -195,3 +214,16 @@ def test_a_sweep_over_time_stamps(later):
     assert_mean(fits[1].draws["slope"], slope)
     np.testing.assert_allclose(fits.summary().mean, slope, rtol=1e-3)
     assert "float64" in repr(fits)
+
+
+def test_a_sweep_over_integers_whose_squares_wrap():
+    x = np.linspace(30_000, 90_000, 50).astype(int)
+    fits = js.experiments.sweep(
+        KEY, lambda x: lambda m: -((m - jnp.mean(x**2 / 1e9)) ** 2), x[None], 0.0
+    )
+    assert_mean(fits[0].draws, np.mean(x**2 / 1e9))
+
+
+def test_a_derived_time_stamp():
+    draws = js.mcmc.sample(KEY, lambda x: -(x**2) / 2, 0.0, keep=lambda x: 1.7e9 + x).draws
+    assert_mean((draws - 1.7e9) ** 2, 1)

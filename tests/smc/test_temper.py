@@ -150,6 +150,17 @@ def test_large_terms_that_cancel_run_in_float64():
     assert_evidence(result, -np.log(trials + 1), 0.1)
 
 
+@pytest.mark.slow(optimised=False)
+def test_a_constant_rounding_error_does_not_reach_the_evidence():
+    trials, cases = np.array([830_000, 2_100_000]), np.array([8, 19])
+    result = js.smc.temper(
+        KEY, dist.Beta(1.0, 1e4), lambda p: dist.Binomial(trials, p).log_prob(cases).sum()
+    )
+    pooled = stats.betabinom.logpmf(cases.sum(), trials.sum(), 1, 1e4)
+    split = stats.hypergeom.logpmf(cases[0], trials.sum(), trials[0], cases.sum())
+    assert_evidence(result, pooled + split, 0.1)
+
+
 def test_an_index_out_of_range_is_refused():
     prior = dist.Normal().expand([3]).to_event(1)
     with pytest.raises(js.SamplingError, match="Index 3 is out of range"):

@@ -55,17 +55,27 @@ class TestIndices:
         with pytest.raises(js.SamplingError, match=r"Index 3 is out of range .* length 3"):
             js.mcmc.sample(KEY, target, kernel=kernel)
 
+    def test_in_a_deterministic_site(self):
+        def model():
+            effect = numpyro.sample("effect", dist.Normal().expand([3]))
+            numpyro.deterministic("predicted", effect[self.FROM_ONE])
+
+        with pytest.raises(js.SamplingError, match="Index 3 is out of range"):
+            js.mcmc.sample(KEY, js.from_numpyro(model), kernel=js.mcmc.RandomWalk())
+
     @staticmethod
     def messages(function):
         x = jnp.arange(3.0)
         traced = trace_function("f", lambda x: jnp.sum(function(x)), x)
-        problems = jax.jit(lambda x: stray_indices(traced, x, traced(x)))(x)
+        problems = jax.jit(lambda x: stray_indices(traced, x))(x)
         return [text for each in problems for text in each.describe()]
 
     @pytest.mark.parametrize(
         ("function", "index", "length"),
         [
             (lambda x, i: x[3], 3, 3),
+            (lambda x, i: jax.vmap(lambda k: x[k])(i), 3, 3),
+            (lambda x, i: jax.checkpoint(lambda x: x[i])(x), 3, 3),
             (lambda x, i: x * jnp.array([5, 6, 7])[i].sum(), 3, 3),
             (lambda x, i: x[-2 * i], -4, 3),
             (lambda x, i: jnp.take(x, i), 3, 3),
@@ -85,6 +95,7 @@ class TestIndices:
         [
             lambda x, i: x[i - 1] + x[-i],
             lambda x, i: jnp.where(i < 3, x[i], 0),
+            lambda x, i: (i < 3) * jnp.exp(x[i]),
             lambda x, i: x.at[i].get(mode="clip"),
             lambda x, i: x.at[i].get(mode="fill", fill_value=0),
             lambda x, i: jax.ops.segment_sum(x[0] * i, np.array([0, 1, 3, -1]), 3),
@@ -110,6 +121,15 @@ class TestShapes:
             scan(step, numpyro.sample("level", dist.Normal()), np.zeros((5, 3, 1)))
 
         with pytest.raises(ValueError, match=r"\(3, 1\).*\(3,\)"):
+            js.from_numpyro(model)
+
+    def test_a_vector_in_a_plate_of_its_own_length(self):
+        def model():
+            with numpyro.plate("row", 50):
+                mean = numpyro.sample("mean", dist.Normal())[0]
+                numpyro.sample("y", dist.Normal(mean * X).to_event(1), obs=Y)
+
+        with pytest.raises(ValueError, match="50 times"):
             js.from_numpyro(model)
 
     def test_one_number_may_stand_for_all(self):
@@ -147,6 +167,42 @@ class TestForms:
         expected = stats.norm(0, 10).logpdf(1.5) + stats.norm(1.5 * X).logpdf(Y).sum()
         assert at_slope(js.from_numpyro(model, *arguments)) == pytest.approx(expected)
 
+    @pytest.mark.parametrize(
+        "prepare",
+        [
+            lambda frame: frame.x / frame.x.std(),
+            lambda frame: (frame[["x", "y"]] - frame[["x", "y"]].mean()).cumsum(),
+            lambda frame: frame.groupby("kind").x.transform("mean"),
+            lambda frame: frame[frame.kind == "a"].x - frame.x[0],
+        ],
+    )
+    def test_pandas_keeps_its_meaning(self, prepare):
+        def model(frame):
+            slope = numpyro.sample("slope", dist.Normal())
+            numpyro.deterministic("scaled", slope * prepare(frame))
+
+        scaled = js.from_numpyro(model, self.FRAME).constrain({"slope": jnp.ones(())})["scaled"]
+        np.testing.assert_allclose(scaled, prepare(self.FRAME), atol=1e-5)
+
+    def test_a_column_indexes_and_is_a_parameter(self):
+        def model(group, scale):
+            effect = numpyro.sample("effect", dist.Normal().expand([2]))
+            numpyro.sample("y", dist.Normal(effect[group - 1], scale), obs=np.zeros(3))
+
+        def of_frame(frame):
+            assert frame.group.nunique() == 2
+            assert frame.group[7] == 1
+            model(frame["group"], frame.scale * (frame.group + 1).std())
+
+        frame = pd.DataFrame({"group": [1, 2, 2], "scale": [1.0, 2, 3]}, index=[7, 1, 0])
+        scale, position = frame.scale * frame.group.std(), {"effect": jnp.arange(2.0)}
+        expected = js.from_numpyro(model, frame.group.to_numpy(), scale.to_numpy())(position)
+        for target in (
+            js.from_numpyro(model, frame.group, scale),
+            js.from_numpyro(of_frame, frame),
+        ):
+            np.testing.assert_allclose(target(position), expected, rtol=1e-6)
+
     def test_numpy_observations_above_a_bound_that_moves(self):
         def model(y):
             numpyro.sample("y", dist.Pareto(numpyro.sample("least", dist.Uniform()), 2), obs=y)
@@ -168,8 +224,10 @@ class TestForms:
         def log_density(position):
             return -jnp.sum((jnp.stack(list(position.values())) - np.array([5, -5])) ** 2)
 
-        draws = js.mcmc.sample(KEY, log_density, {"weight": 0.0, "age": 0.0}).draws
-        assert_mean(draws["weight"], 5)
+        draws = js.mcmc.sample(
+            KEY, log_density, {"weight": 0.0, "age": 0.0}, keep=lambda x: next(iter(x.values()))
+        ).draws
+        assert_mean(draws, 5)
 
     def test_a_message_blames_the_code_that_is_the_cause(self):
         def bounded(x):
@@ -195,6 +253,12 @@ def test_an_angle_is_sampled_on_the_circle(reparam):
     assert_mean(np.cos(angle - 3), special.i1e(20) / special.i0e(20))
     summary = result.summary()
     np.testing.assert_allclose([summary.mean[0], summary.sd[0]], [3, 0.227], atol=0.01)
+
+
+@pytest.mark.slow(optimised=False)
+def test_the_moments_of_an_angle_that_passes_over_pi_are_doubtful():
+    with pytest.warns(js.SamplingWarning, match="passes over pi"):
+        js.mcmc.sample(KEY, dist.VonMises(3.0, 20.0), store="moments")
 
 
 @pytest.mark.slow(optimised=False)
