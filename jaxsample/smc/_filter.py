@@ -161,7 +161,7 @@ def advance(
     weighing = Weighing.of(lax.cond(is_missing, lambda: state.log_weights, weighed))
     mean, variance = weighing.moments(cloud)
     is_valid = jnp.isfinite(weighing.log_total)
-    lag = state.lag.weighed(state.log_weights, weighing.relative)
+    lag = state.lag.weighed(state.log_weights, weighing, is_missing)
     fault = fault_of(weighing, mean, jnp.isfinite(state.log_total), lag.is_behind, has_clumps)
     log_likelihood = jnp.where(is_missing, 0, weighing.log_total)
     mean, variance, ess, log_likelihood = blank_if(

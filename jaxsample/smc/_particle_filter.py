@@ -128,7 +128,7 @@ def _judge(faults: Array, state: FilterState) -> tuple[tuple[Problem, ...], Arra
     # The last round has not ended in a resampling.
     lag = state.lag.after_round(state.ess, variance)
     faults = faults.at[-1].set(first_fault(faults[-1], fault_if(lag.is_behind, BEHIND)))
-    stderr = evidence.error_of_log(variance, lag.num_rounds)
+    stderr = jnp.hypot(evidence.error_of_log(variance, lag.num_rounds), lag.error)
     stderr = jnp.where(jnp.isnan(state.log_evidence), jnp.nan, stderr)
     return state.devices.whole(
         ((*problems_of(faults), coarse_evidence(evidence.total, stderr)), stderr)

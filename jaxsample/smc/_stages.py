@@ -12,6 +12,7 @@ from jaxsample._core.devices import Devices
 from jaxsample._core.distributions import Distribution
 from jaxsample._core.fusion import short_loop, stored
 from jaxsample._core.problems import Problem
+from jaxsample._core.rounding import spacing
 from jaxsample._core.struct import Struct
 from jaxsample.mcmc import Kernel, log_densities
 from jaxsample.mcmc._kernel import LogDensity
@@ -31,6 +32,8 @@ _PROGRESS = 0.55
 # Likelihoods are read back from the kernel's state, which magnifies its rounding as the power
 # grows. Past this factor in one stage they are evaluated afresh.
 _MOST_GROWTH = 4
+# The share of its drift that a stage hands on to the next.
+_DRIFT_KEPT = 0.7
 
 
 class Population(Struct):
@@ -39,6 +42,8 @@ class Population(Struct):
     Attributes:
         state: the kernel's, at that power.
         correlation, total_correlation: what the last stage's moves left, and the sum over stages.
+        drift, largest_drift: how far the recent stages' moves raised the mean log likelihood, in
+            standard errors, and the most so far. Moves leave it alone unless the particles lag.
     """
 
     state: Any
@@ -51,16 +56,21 @@ class Population(Struct):
     num_moves: Array
     correlation: Array
     total_correlation: Array
+    drift: Array
+    largest_drift: Array
     is_done: Array
 
 
 class Annealing(Struct):
+    """A stage makes `patience` times the moves that lower its correlation, up to `max_moves`."""
+
     key: Array
     prior: Distribution
     log_likelihood: LogDensity
     kernel: Kernel
     ess_share: ArrayLike
     max_moves: ArrayLike
+    patience: ArrayLike
 
     @property
     def devices(self) -> Devices:
@@ -87,6 +97,8 @@ class Annealing(Struct):
             num_moves=count,
             correlation=zero,
             total_correlation=zero,
+            drift=zero,
+            largest_drift=zero,
             is_done=~jnp.isfinite(log_likelihoods.max()),
         )
         return self.devices.split_where(size, population), self.kernel.check(state)
@@ -104,6 +116,7 @@ class Annealing(Struct):
         state, after, tuning, count, correlation = self._moved(
             move_key, beta, state, before, at.tuning
         )
+        drift = _DRIFT_KEPT * at.drift + (1 - _DRIFT_KEPT**2) ** 0.5 * _drift(before, after)
         population = Population(
             state=state,
             log_likelihoods=after,
@@ -115,6 +128,8 @@ class Annealing(Struct):
             num_moves=at.num_moves + count,
             correlation=correlation,
             total_correlation=at.total_correlation + correlation,
+            drift=drift,
+            largest_drift=jnp.maximum(at.largest_drift, abs(drift)),
             is_done=~(beta < 1) | (at.num_stages + 1 >= MOST_STAGES) | (after == jnp.inf).any(),
         )
         return self.devices.split_where(len(after), population)
@@ -172,20 +187,28 @@ class Annealing(Struct):
         allowed = jnp.where(beta < 1, _CORRELATION, _LAST_CORRELATION)
 
         def move(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            state, _, tuning, count, _ = carry
+            state, _, tuning, count, _, due = carry
             state, info = kernel.move(
                 kernel.noise(random.fold_in(key, count), state), target, state, tuning
             )
             tuning = kernel.adapt(tuning, state, info, jnp.float32(_PROGRESS))
             gains = state.log_density - log_densities(self.prior.log_prob, state.position)
             after = (gains / beta).astype(before.dtype)
-            return state, after, tuning, count + 1, _correlation(before, after, info.acceptance)
+            count, correlation = count + 1, _correlation(before, after, info.acceptance)
+            due = jnp.where(correlation > allowed, due, jnp.minimum(due, self.patience * count))
+            return state, after, tuning, count, correlation, due
 
-        return lax.while_loop(
-            lambda carry: (carry[-1] > allowed) & (carry[-2] < self.max_moves),
-            move,
-            (state, before, kernel.refresh(tuning), jnp.int32(0), jnp.ones_like(beta)),
-        )
+        tuning, due = kernel.refresh(tuning), jnp.int32(self.max_moves)
+        start = state, before, tuning, jnp.int32(0), jnp.ones_like(beta), due
+        return lax.while_loop(lambda carry: carry[3] < carry[-1], move, start)[:-1]
+
+
+def _drift(before: Array, after: Array) -> Array:
+    """The mean change in log likelihood over its standard error. Rounding counts as noise."""
+    changes = lax.stop_gradient(after - before)
+    rounding = 4 * spacing(abs(lax.stop_gradient(before)).mean())
+    drift = changes.mean() / jnp.hypot(changes.std() / len(changes) ** 0.5, rounding)
+    return jnp.where(jnp.isfinite(drift), drift, 0)
 
 
 def _correlation(before: Array, after: Array, acceptance: Array) -> Array:

@@ -54,6 +54,8 @@ from jaxsample.weights._shares import MOST_SLOTS
 _WORKING_COPIES = 16
 _FEWEST_PARTICLES = 32
 _LARGEST_STDERR, _STUCK_CORRELATION = 0.5, 0.9
+# Particles that lag start again with this many times the moves, and are then held to less drift.
+_LARGEST_DRIFT, _PATIENCE, _LARGEST_SECOND_DRIFT = 6.0, 32, 4.5
 _FEWEST_SURVIVORS = 50
 _MOST_MEASURED = 256
 
@@ -120,7 +122,8 @@ def temper(
 
     Each stage raises the power, resamples, and moves the particles until their log likelihoods
     have mostly forgotten the stage's start. The stages can pass by a narrow mode, so a search for
-    peaks follows, and those that lack their share of the particles are given it.
+    peaks follows, and those that lack their share of the particles are given it. If the particles
+    lag behind the power, a call outside `jit` starts again with many more moves.
 
     Args:
         prior: a normalised distribution, or a pytree of them. A `from_numpyro` target may stand
@@ -129,7 +132,8 @@ def temper(
         kernel: `js.mcmc.HMC()` unless given. It is tuned as the power rises.
         constraints: NumPyro constraints, in place of the supports of NumPyro priors.
         ess_share: each stage's weights keep this share of the ESS.
-        max_moves: in one stage; by default a sixteenth of the kernel's usual warm-up.
+        max_moves: in one stage; by default a sixteenth of the kernel's usual warm-up, and all
+            of it after starting again.
         batch_size, mesh: as for `js.mcmc.sample`, with particles for chains.
         progress: True or False; by default a bar appears after two seconds.
 
@@ -158,36 +162,48 @@ def temper(
         own = kernel.with_constraints(posterior.target).prepare(posterior.log_likelihood, position)
         own, dimension = split_over(devices, own), dimension_of(position)
         own.num_groups(dimension, size)
-        most = own.default_warmup(dimension, size) // 16 if max_moves is None else max_moves
+        warmup = own.default_warmup(dimension, size)
+        most = warmup // 16 if max_moves is None else max_moves
         most = as_count("max_moves", most, maximum=2**20)
         part = part_size(batch_size, share, posterior.log_likelihood)
         costly = in_parts(posterior.log_likelihood, part)
-        job = Annealing(key, posterior.prior, costly, own, ess_share, np.int32(most))
-        return _run(devices.whole(job), posterior.target, size, progress)
+        job = Annealing(key, posterior.prior, costly, own, ess_share, np.int32(most), np.int32(1))
+        most_again = warmup if max_moves is None else most
+        return _run(devices.whole(job), posterior.target, size, most_again, progress)
 
     result = with_enough_precision(run)
     announce(result)
     return result
 
 
-def _run(job: Annealing, target: Target, size: int, progress: bool | None) -> Tempering:
+def _run(
+    job: Annealing, target: Target, size: int, most_again: int, progress: bool | None
+) -> Tempering:
     if is_bare() and job.devices.mesh is None:
         compile_ahead(lambda: _rehearse(job, size), job, size)
     population, checks = _begin(job, size)
     raise_if_invalid(checks)
-    maxima = search(job, population)
-    if is_bare():
-        with ChunkedLoop(progress, job.devices) as loop:
-            while not population.is_done:
-                loop.plan(1)
-                population = loop.run("Tempering", lambda at, *_: _advance(job, at), population, 1)
-    else:
-        population = _advance_to_end(job, population)
+    maxima, allowed_drift = search(job, population), _LARGEST_DRIFT
+    population = _anneal("Tempering", job, population, progress)
+    if is_bare() and float(population.largest_drift) > allowed_drift:
+        job = job.replace(max_moves=np.int32(most_again), patience=np.int32(_PATIENCE))
+        job, allowed_drift = job.devices.whole(job), _LARGEST_SECOND_DRIFT
+        population = _anneal("Tempering again", job, _begin(job, size)[0], progress)
     particles = with_missed_modes(job, population, maxima)
     to_values = job.devices.whole(target.to_values)
-    result, sample = _finish(population, particles, to_values, checks, job.devices)
+    result, sample = _finish(population, particles, to_values, checks, allowed_drift, job.devices)
     checks = (*result.checks, *rounding_problems(target, sample._replace(gives_evidence=True)))
     return result.replace(checks=checks, angles=target.names_of("circle"))
+
+
+def _anneal(name: str, job: Annealing, population: Population, progress: bool | None) -> Population:
+    if not is_bare():
+        return _advance_to_end(job, population)
+    with ChunkedLoop(progress, job.devices) as loop:
+        while not population.is_done:
+            loop.plan(1)
+            population = loop.run(name, lambda at, *_: _advance(job, at), population, 1)
+    return population
 
 
 def _rehearse(job: Annealing, size: int) -> None:
@@ -240,6 +256,7 @@ def _finish(
     particles: Particles,
     to_values: TracedFunction,
     checks: tuple[Problem, ...],
+    allowed_drift: float,
     devices: Devices,
 ) -> tuple[Tempering, Sample]:
     size, positions, stderr = len(at.log_likelihoods), particles.positions, particles.stderr
@@ -264,6 +281,14 @@ def _finish(
             "The moves hardly changed the particles' likelihoods, so the samples "
             "and the evidence may be off. Raise max_moves, or use another kernel. Rule values "
             "out with -inf, not with a large penalty.",
+        ),
+        doubtful(
+            at.largest_drift > allowed_drift,
+            "The particles lagged behind the rising power: the moves kept shifting their mean log "
+            "likelihood, by {drift:.0f} standard errors. They may have missed a narrow part, such "
+            "as a funnel's neck, and the evidence may be off by more than its stderr. Write the "
+            "model in a non-centred form, or use HMC outside jit, with a larger max_moves.",
+            drift=at.largest_drift,
         ),
         *particles.checks,
         *stray_indices(to_values, jax.tree.map(lambda leaf: leaf[..., 0], positions)),

@@ -78,6 +78,34 @@ def test_particles_that_fall_behind_are_reported(step, observations):
         assert not result.ok
 
 
+def walks(count, step, shape):
+    moves, noise = np.random.default_rng(0).normal(size=(2, count, *shape))
+    return step * moves[..., :1].cumsum(1) + noise
+
+
+def small_filters(model, datasets):
+    return jax.lax.map(
+        lambda row: js.smc.particle_filter(row[0], model, row[1], num_particles=1000),
+        (jax.random.split(KEY, len(datasets)), datasets),
+    )
+
+
+@pytest.mark.slow
+def test_a_jump_that_a_small_cloud_soon_catches_up_with_is_reported_or_in_the_stderr():
+    datasets = walks(200, 0.3, (200, 1))[..., 0] + jump(6.0)
+    runs = small_filters(walk(0.3), datasets)
+    errors = runs.log_evidence - np.array([exact_walk(y, 0.3)[0] for y in datasets])
+    assert np.sum(runs.ok & (abs(errors) > 4 * runs.log_evidence_stderr)) <= 6
+
+
+@pytest.mark.slow
+def test_a_burst_of_observations_is_no_jump():
+    datasets = walks(200, 0.2, (100, 20))
+    datasets[:, np.arange(100) % 50 < 40, 1:] = np.nan
+    model = walk(0.2).replace(log_likelihood=lambda y, x, u: jnp.nansum(norm.logpdf(y, x)))
+    assert np.sum(~small_filters(model, datasets).ok) <= 2
+
+
 @slow
 def test_falling_behind_is_reported_under_jit_online_and_in_a_long_series():
     observations = np.r_[np.tile(NOISE[1], 5), jump(3.0), np.full(1000, 3.0)]
