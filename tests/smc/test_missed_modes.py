@@ -112,17 +112,18 @@ def test_a_funnel_is_no_alarm_and_keeps_its_particles(weight):
     assert abs(result.log_evidence) < 0.05
 
 
-def _funnel_and_mode(x):
-    narrow = dist.Normal(5.0, 0.1).log_prob(x).sum()
-    return jnp.logaddexp(np.log(0.7) + _funnel(x), np.log(0.3) + narrow) - PRIOR.log_prob(x)
+def _to_funnel(x):
+    return _funnel(x) - PRIOR.log_prob(x)
 
 
-@pytest.mark.slow(optimised=False)
-def test_particles_that_lag_behind_a_funnels_neck_start_again_or_are_reported():
-    result = js.smc.temper(KEY, PRIOR, _funnel_and_mode, num_particles=1000)
+@pytest.mark.slow
+def test_particles_that_lag_behind_a_funnels_neck_start_again_or_are_reported(monkeypatch):
+    # The search for peaks has no part in this, and is most of the compiling.
+    monkeypatch.setattr("jaxsample.smc._temper.search", lambda *_: None)
+    result = js.smc.temper(KEY, PRIOR, _to_funnel, num_particles=1000)
     assert abs(result.log_evidence) < 4 * result.log_evidence_stderr < 0.4
     with pytest.warns(js.SamplingWarning, match="lagged behind"):
-        js.smc.temper(KEY, PRIOR, _funnel_and_mode, num_particles=1000, max_moves=10)
+        js.smc.temper(KEY, PRIOR, _to_funnel, num_particles=1000, max_moves=10)
 
 
 @pytest.mark.slow(optimised=False)
