@@ -1,6 +1,7 @@
 """How many draws to take through users' functions at a time."""
 
 import math
+import weakref
 from collections.abc import Iterator
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
@@ -13,6 +14,7 @@ _FEWEST = 256
 # A batch's widest array may be this many times the size of a block of noise.
 _WIDEST = 16
 _WIDEST_UNPARTED = 4
+_WIDEST_BY_JAXPR: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
 
 
 def batch_size(*functions: TracedFunction, most: int | None = None) -> int:
@@ -43,11 +45,14 @@ def widest_array(*functions: TracedFunction) -> int:
 def widest_per_example(function: TracedFunction) -> int:
     """Of the arrays that it makes, without those that follow from its captured data alone."""
     jaxpr, widest = function.program.jaxpr, 1
+    if jaxpr in _WIDEST_BY_JAXPR:
+        return _WIDEST_BY_JAXPR[jaxpr]
     varying = set(jaxpr.invars[len(function.captured) :])
     for equation in jaxpr.eqns:
         if any(isinstance(var, Var) and var in varying for var in equation.invars):
             varying.update(equation.outvars)
             widest = max([widest, *_sizes_made_by(equation)])
+    _WIDEST_BY_JAXPR[jaxpr] = widest
     return widest
 
 

@@ -125,6 +125,16 @@ class Gibbs(Kernel):
         has_target = None if self.needs_target else np.bool_(target.has_density)
         return self._with(updates=tuple(updates), has_target=has_target)
 
+    def is_drawn(self, leaf: str) -> bool:
+        """Whether an exact draw updates the leaf of that name."""
+        blocks = (
+            b for b, u in zip(self.blocks, self.updates, strict=True) if not isinstance(u, Kernel)
+        )
+        names = (
+            name for block in blocks for name in (block if isinstance(block, tuple) else [block])
+        )
+        return any(f"{leaf}.".startswith(f"{name}.") for name in names)
+
     def prepare(self, target: TracedFunction, position: PyTree) -> Self:
         self._require_match(position)
 

@@ -35,6 +35,7 @@ _NUM_PROBES = 32
 _ROUNDINGS, _NUDGES, _NUDGE = 2, 2, 4
 # Another version of JAX, or another kind of device, may add up in another order.
 _UPGRADE_SLACK = 16
+_ANGLE_SLACK = 8
 _DENSITY = "the target's log density"
 # These may change with JAX, NumPyro or the format, so they are compared only on the same versions.
 _FAR, _NUMBER, _CODE = _FRAGILE = ("far from the chains, ", "a number in ", "the checksum of keep")
@@ -69,11 +70,13 @@ def probe(job: Job, positions: PyTree) -> tuple[Arrays, Arrays]:
     parts, target = dict(_kernel_parts(job)), job.target
     functions = {name: part for name, part in parts.items() if isinstance(part, TracedFunction)}
     values, tolerances = {}, {}
+    # A nudge stretches an angle's point without turning it, so it shows none of that rounding.
+    slack = _ANGLE_SLACK if target.names_of("circle") else 1
     for prefix, at in (("", positions), (_FAR, jax.tree.map(_dispersed, positions))):
         both = _evaluate(target.log_density, Observer.of(job), functions, _with_nudged(at))
         for name, array in jax.device_get(both).items():
             values[prefix + name], nudged = np.split(array, 2)
-            tolerances[prefix + name] = _tolerance(values[prefix + name], nudged)
+            tolerances[prefix + name] = slack * _tolerance(values[prefix + name], nudged)
 
     numbers = {n: part for n, part in parts.items() if not isinstance(part, str | TracedFunction)}
     starts = jax.tree.map(spread_over_chains, job.devices.to_host(job.starts))

@@ -16,6 +16,7 @@ from jaxsample._core.ordered import in_order_of
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import count_rows, dimension_of, num_bytes
 from jaxsample.mcmc._conditional import in_parts
+from jaxsample.mcmc._gibbs import Gibbs
 from jaxsample.mcmc._hmc import HMC
 from jaxsample.mcmc._kernel import Kernel, LogDensity
 from jaxsample.mcmc._random_walk import RandomWalk
@@ -138,6 +139,10 @@ def set_up(
     )
     target = target.replace(has_density=has_density)
     kernel = kernel.with_constraints(target).prepare(target.log_density, target.centre)
+    if isinstance(kernel, Gibbs):
+        # An exact draw that rounds onto a bound is kept, so no mass is lost there.
+        checked = (x for x in target.treatments if x[1] == "circle" or not kernel.is_drawn(x[0]))
+        target = target.replace(treatments=tuple(checked))
     kernel, dimension = split_over(devices, kernel), dimension_of(target.centre)
     usual = kernel.default_chains(dimension)
     if lone_chains and kernel.num_groups(dimension, usual) == usual:
