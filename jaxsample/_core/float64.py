@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxsample._core.narrowing import NeedsFloat64
+from jaxsample._core.narrowing import NeedsFloat64, rounding_errors
 from jaxsample._core.ordered import map_in_order
 from jaxsample._core.platform import is_bare
 from jaxsample._core.problems import Checked, Problem, describe
@@ -118,7 +118,7 @@ def keeps_float64(function: Callable[P, R]) -> Callable[P, R]:
             return False
         some = leaf[:_DRAWS_SEEN, :_DRAWS_SEEN]
         with np.errstate(invalid="ignore", over="ignore"):
-            errors = abs(some - some.astype(np.float32)).max((0, 1), initial=0)
+            errors = rounding_errors(some).max((0, 1), initial=0)
             return bool(some.size and np.any(errors > _MOST_BLUR * np.ptp(some, (0, 1))))
 
     @functools.wraps(function)

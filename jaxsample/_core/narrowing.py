@@ -37,7 +37,7 @@ def require_fit(name: str, data: PyTree) -> None:
             if leaf.min() < limits.min or leaf.max() > limits.max:
                 raise NeedsFloat64(f"{name} holds integers too large for {limits.dtype}.")
         elif leaf.dtype.kind == "f" and _loses_spread(
-            leaf, _rounding_errors(leaf), np.finfo(float).tiny
+            leaf, rounding_errors(leaf), np.finfo(float).tiny
         ):
             size = np.nanmax(abs(leaf))
             raise NeedsFloat64(
@@ -101,6 +101,6 @@ def _loses_spread(values: np.ndarray, errors: np.ndarray, least_spread: float) -
     return False
 
 
-def _rounding_errors(values: np.ndarray) -> np.ndarray:
+def rounding_errors(values: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         return abs(values - values.astype(np.float32))
