@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxsample._core.fusion import matmul
+from jaxsample._core.platform import on_cpu
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import tree_where
 
@@ -27,8 +28,9 @@ _RANK = 16
 # A low-rank direction is used only if it changes a scale by more than this factor.
 _WORTHWHILE_STRETCH = 1.4
 _MOST_CHANGE = 1e3
-# Up to this size, a sum of scaled rows fuses with its neighbours and beats a matrix product.
-_MOST_UNROLLED = 12
+# Up to these sizes, on a CPU and on an accelerator, a sum of scaled rows fuses with its neighbours
+# and beats a matrix product.
+_MOST_UNROLLED, _MOST_FUSED = 12, 32
 
 
 class MetricEvidence(Struct):
@@ -189,7 +191,10 @@ def identity_metric(kind: str, dimension: int, dtype: np.dtype) -> Metric:
 
 
 def _times(matrix: Float[Array, "dimension dimension"], columns: Columns) -> Columns:
-    if len(matrix) > _MOST_UNROLLED:
+    if len(matrix) > (_MOST_UNROLLED if on_cpu() else _MOST_FUSED):
         return matmul(matrix, columns)
+    if not on_cpu():
+        # Written out, these terms would take a GPU's compiler a minute.
+        return (matrix[:, :, None] * columns).sum(1)
     first, *rest = (matrix[:, i, None] * columns[i] for i in range(len(matrix)))
     return sum(rest, first)

@@ -52,6 +52,14 @@ def fused_bits(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return high ^ low
 
 
+def separate_bits(key: Array, count: int, size: int, dtype: np.dtype) -> list[Array]:
+    """`count` arrays of `fused_bits` for one consumer. Two share each run of the cipher."""
+    num_pairs = count // 2 if dtype.itemsize == 4 else 0
+    keys = list(split(key, count - num_pairs))
+    paired = [word for own in keys[:num_pairs] for word in words(own, (size,))]
+    return paired + [noise_from_bits(lambda x: x, own, (size,), dtype) for own in keys[num_pairs:]]
+
+
 def noise_from_bits(
     transform: Callable[[Array], Array], key: Array, shape: tuple[int, ...], dtype: np.dtype
 ) -> Array:
@@ -66,12 +74,16 @@ def noise_from_bits(
     if dtype.itemsize == 8 or size < _FEWEST_PAIRED or is_fused(key) or (is_large and size % _ROW):
         return transform(fused_bits(key, shape, dtype))
     require_countable(shape)
+    if not on_cpu():
+        # The same words in one pass. A thread takes neighbours, which share their run.
+        places = lax.iota(np.uint32, size).reshape(shape)
+        even, odd = encrypt(key, places >> 1)
+        return transform(jnp.where(places & 1, odd, even))
     pairs = _side_by_side(*words(key, (num_rows, _ROW // 2)))
-    once = stored if on_cpu() else lambda values: values
     if is_large:
         # A little slower, but it touches no second array.
-        return once(transform(pairs)).reshape(shape)
-    return transform(once(pairs).ravel()[:size].reshape(shape))
+        return stored(transform(pairs)).reshape(shape)
+    return transform(stored(pairs).ravel()[:size].reshape(shape))
 
 
 @tuned_jit(static_argnums=(1, 2))

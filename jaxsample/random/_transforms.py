@@ -11,6 +11,7 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, Shaped, UInt
 
 from jaxsample._core.elementary import log, normal_size
+from jaxsample._core.platform import on_cpu
 
 
 def bits_to_uniform(bits: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -40,7 +41,7 @@ def bits_to_exponential(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 def bits_to_gumbel(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
-    if bits.dtype.itemsize == 8:
+    if bits.dtype.itemsize == 8 or not on_cpu():
         return -jnp.log(bits_to_exponential(bits))
     signed = signed_tail(bits)
     tail = jnp.abs(signed) / 2

@@ -10,7 +10,7 @@ from jaxsample import weights
 from jaxsample._core.arguments import as_count, as_setting, is_concrete
 from jaxsample._core.elementary import wrap
 from jaxsample._core.fusion import matmul, stored
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.platform import on_cpu, tuned_jit
 from jaxsample._core.struct import Struct
 from jaxsample._core.table import format_table
 from jaxsample._core.trees import take
@@ -76,7 +76,14 @@ def cell_totals(cloud: Float[Array, "3 n"], shares: Float[Array, " n"], cell_siz
     num_bits = min(len(shares).bit_length() + 1, 30)
     slots = stored((((mixed ^ mixed >> 15) * _HASH_FACTORS[0]) >> (32 - num_bits)).astype(np.int32))
     totals = jnp.zeros(2**num_bits, shares.dtype)
-    return take(totals.at[slots].add(shares, mode="promise_in_bounds"), slots)
+    if on_cpu():
+        return take(totals.at[slots].add(shares, mode="promise_in_bounds"), slots)
+    # A GPU adds in any order, so only integers give the same total each time.
+    largest = take(totals.at[slots].max(lax.stop_gradient(shares), mode="promise_in_bounds"), slots)
+    units = min(2**31 // len(shares), 2**24)
+    counts = jnp.round(jnp.where(largest > 0, shares / largest, 0) * units).astype(np.uint32)
+    counted = jnp.zeros_like(totals, np.uint32).at[slots].add(counts, mode="promise_in_bounds")
+    return take(counted, slots) / np.array(units, shares.dtype) * largest
 
 
 def densest_cluster(

@@ -16,16 +16,20 @@ from jaxsample._core.fast_functions import with_fast_functions
 from jaxsample._core.functions import TracedFunction
 from jaxsample._core.fusion import stored
 from jaxsample._core.memory import require_room
-from jaxsample._core.platform import tile_rows, tuned_jit
+from jaxsample._core.parts import call_on_parts
+from jaxsample._core.platform import on_cpu, tile_rows, tuned_jit
 from jaxsample._core.rounding import USE_FLOAT64, spacing
 from jaxsample._core.sharding import Axes, no_abstract_mesh, over_rows, row_axes, sharded_like_rows
 from jaxsample._core.trees import read_row
+from jaxsample.random._bits import separate_bits
 from jaxsample.robotics._motion import Change, Motion, as_controls, trace_motion
 from jaxsample.robotics._poses import FARTHEST, as_poses
 
 _TILE = 2**16
 # Steps to add up plainly before their sum joins an exact one.
 _BLOCK_STEPS = 64
+# Steps that an accelerator takes in one pass over the particles.
+_FUSED_STEPS = 4
 _COARSEST_SHARE_OF_TRAVEL = 1e-3
 
 
@@ -73,8 +77,12 @@ def noisy_changes(
 ) -> Change:
     """One step's changes to each particle's x, y and heading."""
     size, dtype = len(pose[0]), pose[0].dtype
-    noise = stored(random.bits_to_normal(random.bits(key, (num_noises, size), dtype)))
-    return jax.vmap(with_fast_functions(change), (1, None, 1))(jnp.stack(pose), control, noise)
+    change = with_fast_functions(change)
+    if on_cpu():
+        noise = stored(random.bits_to_normal(random.bits(key, (num_noises, size), dtype)))
+        return jax.vmap(change, (1, None, 1))(jnp.stack(pose), control, noise)
+    noises = tuple(map(random.bits_to_normal, separate_bits(key, num_noises, size, dtype)))
+    return jax.vmap(call_on_parts, (None, 0, None, 0))(change, tuple(pose), control, noises)
 
 
 @tuned_jit(static_argnums=(4, 5, 6))
@@ -157,7 +165,12 @@ def _offsets(
     def block(sums: tuple[Any, ...], steps: Array) -> tuple[tuple[Any, ...], Change | None]:
         total, remainder = sums
         base = _add(start, total)
-        offset, path = lax.scan(lambda offset, t: step(base, offset, t), remainder, steps)
+        offset, path = lax.scan(
+            lambda offset, t: step(base, offset, t),
+            remainder,
+            steps,
+            unroll=1 if on_cpu() else _FUSED_STEPS,
+        )
         sums = tuple(zip(*map(two_sum, total, offset), strict=True))
         return sums, path and _add(total, path)
 
