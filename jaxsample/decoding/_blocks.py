@@ -12,12 +12,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxsample._core.arguments import working_dtype
 from jaxsample._core.fusion import top_k
+from jaxsample._core.platform import on_cpu
 from jaxsample._core.problems import fault_if, first_fault
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._faults import Fault
 
 GROUPS = 128
 WORD = 32
+# A GPU sorts this many values in one short kernel.
+MOST_SORTED = 1024
 
 
 class Layout(NamedTuple):
@@ -32,10 +35,13 @@ class Layout(NamedTuple):
 
 
 def layout(width: int) -> Layout:
-    """Each group gets a block, and the bits of one word can flag the tokens of a block."""
+    """On a CPU the bits of a word can flag a block's tokens. Elsewhere blocks are few, to sort."""
     if width <= GROUPS:
         return Layout(1, (1, 1, width))
-    size = WORD if width > 2**16 else min(16, 2 ** ((width // GROUPS).bit_length() - 1))
+    if on_cpu():
+        size = WORD if width > 2**16 else min(16, 2 ** ((width // GROUPS).bit_length() - 1))
+    else:
+        size = 2 ** ((width - 1) // MOST_SORTED).bit_length()
     depth = math.ceil(width / (size * GROUPS))
     words = math.ceil(depth / WORD)
     return Layout(size, (words, math.ceil(depth / words), GROUPS))
@@ -46,12 +52,17 @@ def block_sums(values: Float[Array, " width"]) -> Float[Array, " blocks"]:
 
 
 def _reduce_blocks(values: Array, identity: float, operation: Callable) -> Array:
-    # A window reads the row in place, but only if it has no padding to add.
     size, _ = blocks = layout(len(values))
-    whole = lax.reduce_window(values, identity, operation, (size,), (size,), "VALID")
+    start = np.array(identity, values.dtype)
+    if on_cpu():
+        # A window reads the row in place, but only if it has no padding to add.
+        whole = lax.reduce_window(values, identity, operation, (size,), (size,), "VALID")
+    else:
+        stacked = values[: len(values) // size * size].reshape(-1, size)
+        whole = lax.reduce(stacked, start, operation, (1,))
     # Sliced as integers, or XLA would first convert all of a bfloat16 row to float32.
     tail = values.view(f"uint{8 * values.itemsize}")[len(whole) * size :].view(values.dtype)
-    rest = lax.reduce(tail, np.array(identity, values.dtype), operation, (0,))
+    rest = lax.reduce(tail, start, operation, (0,))
     empty = jnp.full(blocks.num_blocks - len(whole), identity, values.dtype)
     return jnp.concatenate([whole, jnp.where(np.arange(len(empty)) == 0, rest, empty)])
 
@@ -74,7 +85,10 @@ class Blocks(Struct):
     @property
     def fault(self) -> Array:
         # A CPU's fast maximum drops NaNs. A sum of squares is as fast, and is NaN only with one.
-        has_nan = jnp.isnan(jnp.sum(self.logits * self.logits))
+        has_nan = lax.platform_dependent(
+            cuda=lambda: jnp.isnan(self.best),
+            default=lambda: jnp.isnan(jnp.sum(self.logits * self.logits)),
+        )
         return first_fault(
             fault_if(has_nan, Fault.NAN), fault_if(self.best == -np.inf, Fault.NO_TOKEN)
         )

@@ -18,7 +18,7 @@ from jaxsample.decoding import _rejection, _search
 from jaxsample.decoding._blocks import Blocks
 from jaxsample.decoding._faults import Fault
 from jaxsample.decoding._filters import Cutoff, Filters
-from jaxsample.decoding._shortlist import LARGEST_K, NARROW, shortlist
+from jaxsample.decoding._shortlist import LARGEST_K, NARROW, always_fits, shortlist
 from jaxsample.decoding._tiles import (
     in_tiles,
     tile_for_many_passes,
@@ -108,12 +108,12 @@ def _route(
     pending &= ~is_greedy
 
     has_top_k = (filters.top_k > 0) & (filters.top_k < width)
-    is_short = pending & (has_top_k & (filters.top_k <= LARGEST_K) | (width <= NARROW))
-    listed, fits = where_needed(
-        is_short, _from_shortlist, (keys, rows, filters), ((tokens, cutoff), nowhere), num_rows
-    )
+    is_short = has_top_k & (filters.top_k <= LARGEST_K) | (width <= NARROW)
+    needed, unlisted = pending & is_short, ((tokens, cutoff), nowhere)
+    listed, fits = where_needed(needed, _from_shortlist, (keys, rows, filters), unlisted, num_rows)
     tokens, cutoff = tree_where(fits, listed, (tokens, cutoff))
-    pending &= ~fits
+    # Where constant settings rule a path out, XLA drops it, and a GPU's wait for its condition.
+    pending &= ~(is_short if always_fits(width) else fits)
 
     if width > NARROW:
         tile, needed = tile_for_many_passes(width), pending & has_top_k
@@ -156,8 +156,9 @@ def _by_rejection(
 
     # Mapped over keys, a `cond` on the candidates would copy the logits once for each key.
     @jax.custom_batching.sequential_vmap
-    def settle(candidate: _rejection.Candidate, *rest: PyTree) -> Array:
+    def settle(is_open: Array, candidate: _rejection.Candidate, *rest: PyTree) -> Array:
         arguments, tile = (candidate, *rest), tile_for_many_passes(width)
-        return where_needed(~candidate.is_kept, _rejection.settle, arguments, candidate, tile).token
+        return where_needed(is_open, _rejection.settle, arguments, candidate, tile).token
 
-    return settle(candidate, nucleus, keys, rows, filters)
+    is_open = ~candidate.is_kept & ((filters.top_p < 1) | (filters.min_p > 0))
+    return settle(is_open, candidate, nucleus, keys, rows, filters)

@@ -8,10 +8,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxsample._core.platform import on_cpu
 from jaxsample.decoding._blocks import Blocks
 from jaxsample.decoding._filters import Cutoff, Filters
 
 # XLA's CPU loops vectorise a reduction down a few lines, but not along one or down many.
+# An accelerator reduces along short runs.
 _LINES = 8
 _RUN = 128
 
@@ -91,7 +93,8 @@ def _fold(logits: Float[Array, " width"]) -> Float[Array, "lines columns"]:
     size = len(logits) + -len(logits) % _RUN
     # The barrier keeps XLA from making this a `pad`, which is ten times slower on a CPU.
     filler = lax.optimization_barrier(jnp.full(size, -np.inf, logits.dtype))
-    return lax.dynamic_update_slice(filler, logits, (0,)).reshape(_LINES, -1)
+    folded = (_LINES, -1) if on_cpu() else (-1, _RUN)
+    return lax.dynamic_update_slice(filler, logits, (0,)).reshape(folded)
 
 
 def _probe(
@@ -112,7 +115,7 @@ def _probe(
         ),
         (zero, infinity, -infinity),
         combine,
-        (0,),
+        (0,) if on_cpu() else (1,),
     )
     return weight.sum(), next_up.min(), next_down.max()
 

@@ -1,7 +1,8 @@
-"""Filtering among a row's few best tokens, found with no sort and no data-dependent loop.
+"""Filtering among a row's few best tokens, found with no data-dependent loop.
 
-The blocks are dealt into groups. The k-th largest of the groups' maxima is a floor with at least
-k tokens at or above it, and seldom many more. Those tokens are gathered and ranked pair by pair.
+A CPU sorts slowly, so there the blocks are dealt into groups. The k-th largest of the groups'
+maxima is a floor with at least k tokens at or above it, and seldom many more. Those tokens are
+gathered and ranked pair by pair. An accelerator pays for each launch, and sorts short lists.
 """
 
 import operator
@@ -15,10 +16,11 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxsample import random
 from jaxsample._core.fusion import fused_sum_length, matmul, short_loop, stored
+from jaxsample._core.platform import on_cpu
 from jaxsample._core.sharding import varying
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import count_rows, read_row, take
-from jaxsample.decoding._blocks import GROUPS, WORD, Blocks, layout
+from jaxsample.decoding._blocks import GROUPS, MOST_SORTED, WORD, Blocks, layout
 from jaxsample.decoding._filters import Cutoff, Filters
 from jaxsample.decoding._race import race
 
@@ -55,13 +57,39 @@ class Shortlist(Struct):
         return self.tokens[race(weights, random.exponential(key, weights.shape, weights.dtype))]
 
 
+def always_fits(width: int) -> bool:
+    return width <= NARROW or not on_cpu()
+
+
 def shortlist(row: Blocks, top_k: Int[Array, ""]) -> Shortlist:
     width = len(row.logits)
     if width <= NARROW:
         return Shortlist(*_ranked(*row.read_all(), width), jnp.array(True))
+    return _above_a_floor(row, top_k) if on_cpu() else _by_narrowing(row)
 
+
+def _by_narrowing(row: Blocks) -> Shortlist:
+    """The k best tokens lie in the k best blocks, and in the k best parts of those, and so on."""
+
+    def best(maxima: Array, firsts: Array) -> tuple[Array, Array]:
+        lowered, firsts = lax.sort((-maxima, firsts), num_keys=2, is_stable=False)
+        return -lowered[:LARGEST_K], firsts[:LARGEST_K]
+
+    width = len(row.logits)
+    size = layout(width).size
+    maxima, firsts = best(row.maxima, size * lax.iota(np.int32, len(row.maxima)))
+    while size > 1:
+        tokens = (firsts[:, None] + lax.iota(np.int32, size)[None]).ravel()
+        logits = take(row.logits, jnp.minimum(tokens, width - 1)).astype(maxima.dtype)
+        size = max(size * LARGEST_K // MOST_SORTED, 1)
+        parts = jnp.where(tokens < width, logits, -np.inf).reshape(-1, size)
+        maxima, firsts = best(parts.max(1), tokens[::size])
+    return Shortlist(maxima, firsts, jnp.array(True))
+
+
+def _above_a_floor(row: Blocks, top_k: Int[Array, ""]) -> Shortlist:
     # Dealt in turn, since a vocabulary's likeliest tokens tend to be neighbours.
-    maxima = row.maxima.reshape(layout(width).shelves)
+    maxima = row.maxima.reshape(layout(len(row.logits)).shelves)
     group_maxima = maxima.max((0, 1))
     at_least = _count_pairs(operator.ge, group_maxima)
     floor = jnp.max(group_maxima, where=at_least >= top_k, initial=np.finfo(maxima.dtype).min)
@@ -129,5 +157,8 @@ def _set_bits(
 def _sums_before(values: Float[Array, " n"]) -> Float[Array, " n"]:
     if len(values) > 512:
         return jnp.cumsum(values) - values
-    # On a CPU, a product with a triangle of ones is many times faster.
-    return matmul(values, jnp.asarray(np.triu(np.ones((len(values),) * 2, values.dtype), 1)))
+    # A triangle is many times faster: on a CPU as a product, and elsewhere as a sum that fuses.
+    is_before = np.triu(np.ones((len(values),) * 2, bool), 1)
+    if on_cpu():
+        return matmul(values, jnp.asarray(is_before, values.dtype))
+    return jnp.where(is_before, values[:, None], 0).sum(0)
