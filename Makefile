@@ -5,7 +5,7 @@ PINS ?=
 RUN = $(VENV)/bin/python
 PYTEST = $(RUN) -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-install lint manual benchmark benchmark-gpu
+.PHONY: demo test test-slow test-accelerator test-install census lint manual benchmark benchmark-gpu
 
 demo: $(VENV)/.has-examples
 	$(RUN) examples/click_through.py $(ARGS)
@@ -16,8 +16,21 @@ test: $(VENV)/.has-test
 # A process for each setting of the compiler, whose tests then share their programs.
 test-slow: $(VENV)/.has-test $(VENV)/.has-transformers
 	$(PYTEST) -m "slow(optimised=False)"
-	$(PYTEST) -m "slow and not slow(optimised=False) and not full_compiler"
+	$(PYTEST) -m "slow and not slow(optimised=False) and not full_compiler and not census"
 	$(PYTEST) -m "slow and full_compiler" --full-compiler
+
+# An accelerator's programs on the CPU, wherever they differ, and a rehearsal of `benchmark-gpu`.
+test-accelerator: $(VENV)/.has-test
+	$(PYTEST) --accelerator tests/test_contract.py -k "a_key_decides or lowers"
+	$(PYTEST) --accelerator tests/random tests/decoding tests/robotics tests/mcmc/test_driver.py
+	$(PYTEST) --accelerator -m slow tests/decoding/test_kept_sets.py -k "70001 or 5003-float32"
+	$(RUN) -m benchmarks.gpu --rehearse contract throughput posteriors --only normals eight
+
+# In an environment of its own, as JAX complains of a CUDA plugin that has no device.
+census: override VENV := $(VENV)-census
+census:
+	$(MAKE) VENV=$(VENV) $(VENV)/.has-census
+	JAX_PLATFORMS=cpu $(RUN) -m pytest --full-compiler -m census tests/test_gpu_census.py
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh
@@ -35,7 +48,7 @@ benchmark: $(VENV)/.has-benchmarks
 	$(RUN) -m benchmarks $(ARGS)
 
 benchmark-gpu: $(VENV)/.has-gpu-benchmarks
-	$(RUN) -m benchmarks --gpu $(ARGS)
+	$(RUN) -m benchmarks.gpu $(ARGS)
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

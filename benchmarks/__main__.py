@@ -1,9 +1,4 @@
 import argparse
-import importlib.metadata
-import os
-import platform
-
-import jax
 
 from benchmarks import (
     chains,
@@ -22,7 +17,7 @@ from benchmarks import (
     robots,
     sweeps,
 )
-from benchmarks.harness import is_installed
+from benchmarks.harness import print_setting
 
 SUITES = {
     "noise": noise.run,
@@ -52,28 +47,15 @@ SUITES = {
     "processes": devices.processes,
     "cores": devices.cores,
 }
-ON_A_GPU = ["random_walk", "posteriors", "motion", "decoding"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Print benchmark tables in Markdown.")
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
-    parser.add_argument("--gpu", action="store_true", help=f"run {', '.join(ON_A_GPU)} on a GPU")
-    arguments = parser.parse_args()
-    suites = arguments.suites or (ON_A_GPU if arguments.gpu else list(SUITES))
-    # Or JAX would take most of a GPU's memory from PyTorch and from new processes.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if arguments.gpu and jax.default_backend() != "gpu":
-        parser.error("JAX sees no GPU. Check that `nvidia-smi` works, and JAX's CUDA plugin.")
+    suites = parser.parse_args().suites or list(SUITES)
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(unknown)}")
-    packages = filter(
-        is_installed,
-        ("jax", "numpy", "scipy", "numpyro", "blackjax", "cuthbert", "emcee", "transformers"),
-    )
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    print(f"Python {platform.python_version()}, {versions}")
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores")
+    print_setting()
     for suite in suites:
         print(f"\n## {suite}\n", flush=True)
         SUITES[suite]()

@@ -29,17 +29,17 @@ def log_density(x: jax.Array) -> jax.Array:
 
 
 def random_walk() -> None:
-    num_chains = 4096 if jax.default_backend() == "cpu" else 65_536
+    num_chains = 4096
     print_header("Job", "jaxsample, M steps/s", "Compile, s", "NumPy", "BlackJAX", "Time over C")
     for dimension, thin in ((2, 20), (32, 20), (2, 1)):
         starts = np.random.default_rng(99).standard_normal((num_chains, dimension), np.float32)
         job = (starts, 2.38 / dimension**0.5, thin)
-        contenders = {"ours": _ours(*job), "NumPy": functools.partial(_numpy, *job)}
+        contenders = {"ours": our_walk(*job), "NumPy": functools.partial(numpy_walk, *job)}
         if is_installed("blackjax"):
-            contenders["BlackJAX"] = _blackjax(*job)
+            contenders["BlackJAX"] = blackjax_walk(*job)
         if limits.library():
             contenders["C"] = functools.partial(limits.random_walk, *job, NUM_STEPS)
-        timings = race(contenders, _check, rounds=5)
+        timings = race(contenders, check, rounds=5)
         rates = {name: num_chains * NUM_STEPS / t.seconds / 1e6 for name, t in timings.items()}
         print_row(
             f"{num_chains:,} chains, d = {dimension}, keeping 1 in {thin}",
@@ -77,10 +77,10 @@ def time_and_memory(kernel: str, num_chains: int) -> tuple[float, float]:
             progress=False,
         ).draws
 
-    return race({kernel: run}, _check, rounds=3)[kernel].seconds, peak_megabytes()
+    return race({kernel: run}, check, rounds=3)[kernel].seconds, peak_megabytes()
 
 
-def _ours(starts: np.ndarray, scale: float, thin: int) -> Callable[[int], jax.Array]:
+def our_walk(starts: np.ndarray, scale: float, thin: int) -> Callable[[int], jax.Array]:
     def run(seed: int) -> jax.Array:
         result = js.mcmc.sample(
             jax.random.key(seed),
@@ -98,12 +98,14 @@ def _ours(starts: np.ndarray, scale: float, thin: int) -> Callable[[int], jax.Ar
     return run
 
 
-def _numpy(starts: np.ndarray, scale: float, thin: int, seed: int) -> np.ndarray:
+def numpy_walk(
+    starts: np.ndarray, scale: float, thin: int, seed: int, num_steps: int = NUM_STEPS
+) -> np.ndarray:
     rng = np.random.default_rng(seed)
     x = starts.T.copy()
-    proposal, draws = np.empty_like(x), np.empty((NUM_STEPS // thin, *x.shape), np.float32)
+    proposal, draws = np.empty_like(x), np.empty((num_steps // thin, *x.shape), np.float32)
     energy = 0.5 * np.einsum("ij,ij->j", x, x)
-    for step in range(NUM_STEPS):
+    for step in range(num_steps):
         rng.standard_normal(dtype=np.float32, out=proposal)
         proposal *= scale
         proposal += x
@@ -115,7 +117,7 @@ def _numpy(starts: np.ndarray, scale: float, thin: int, seed: int) -> np.ndarray
     return draws.transpose(2, 0, 1)
 
 
-def _blackjax(starts: np.ndarray, scale: float, thin: int) -> Callable[[int], jax.Array]:
+def blackjax_walk(starts: np.ndarray, scale: float, thin: int) -> Callable[[int], jax.Array]:
     import blackjax
 
     algorithm = blackjax.normal_random_walk(log_density, jnp.full(starts.shape[1], scale))
@@ -135,7 +137,7 @@ def _blackjax(starts: np.ndarray, scale: float, thin: int) -> Callable[[int], ja
     return lambda seed: run(jax.random.key(seed), starts)
 
 
-def _check(draws: Any) -> None:
+def check(draws: Any) -> None:
     first, last = np.asarray(draws[:, 0]), np.asarray(draws[:, -1])
     error = 5 * last.size**-0.5
     require(abs(last.mean()) < error and abs(last.std() - 1) < error, "the draws are not normal")

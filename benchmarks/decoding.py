@@ -38,8 +38,7 @@ JOBS = {
 
 def run() -> None:
     _print_header()
-    rows = 32 if jax.default_backend() == "cpu" else 128
-    _compare(f"Normal, {rows} x 128,256", _normal(rows, 128_256), *JOBS)
+    _compare("Normal, 32 x 128,256", normal_logits(32, 128_256), *JOBS)
     if all(map(is_installed, ("huggingface_hub", "safetensors", "tokenizers"))):
         _compare("distilgpt2, 32 x 50,257", _real(32), *JOBS)
     else:
@@ -49,12 +48,14 @@ def run() -> None:
 def sizes() -> None:
     _print_header()
     for shape in ((1, 128_256), (256, 128_256), (32, 262_144)):
-        _compare("Normal, {} x {:,}".format(*shape), _normal(*shape), TOP_K, TOP_P, TEMPERATURE)
+        _compare(
+            "Normal, {} x {:,}".format(*shape), normal_logits(*shape), TOP_K, TOP_P, TEMPERATURE
+        )
 
     print()
     print_header("Logits", "Their size, MB", "Compile, s", "Working memory, MB", "With penalties")
     for shape in ((32, 128_256), (320, 128_256)):
-        logits, history = _normal(*shape), np.zeros((shape[0], 1000), np.int32)
+        logits, history = normal_logits(*shape), np.zeros((shape[0], 1000), np.int32)
         plain = functools.partial(js.decoding.sample, top_p=0.9)
         penalised = functools.partial(plain, output_tokens=history, frequency_penalty=0.5)
         jax.clear_caches()
@@ -72,7 +73,7 @@ def _print_header() -> None:
     print_header("Logits", "Job", "jaxsample, ms", "In bfloat16", "Time over one read", *PEERS)
 
 
-def _normal(*shape: int) -> np.ndarray:
+def normal_logits(*shape: int) -> np.ndarray:
     return 3 * np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
@@ -106,27 +107,15 @@ def _compare(title: str, host: np.ndarray, *job_names: str) -> None:
     logits = jnp.asarray(host)
     halved = logits.astype(jnp.bfloat16)
     for name in job_names:
-        temperature, k, p = job = JOBS[name]
+        job = JOBS[name]
         contenders = {
             "ours": _ours(logits, job),
             "bfloat16": _ours(halved, job),
             "read": lambda _: peers.one_read(logits),
             "NumPy": lambda seed, job=job: peers.numpy_sample(seed, host, *job),
-        }
-        if temperature == 0:
-            contenders["JAX"] = lambda _: peers.jax_argmax(logits)
-        elif k:
-            contenders["JAX"] = _keyed(peers.jax_top_k, logits, *job)
-        elif p == 1:
-            contenders["JAX"] = _keyed(peers.jax_categorical, logits, temperature)
-        if k or p < 1:
-            ks = jnp.full(len(host), k)
-            contenders["JAX sort"] = _keyed(peers.jax_sort, logits, temperature, ks, p)
-        if (tensor := _as_tensor(host)) is not None:
-            contenders["transformers"] = functools.partial(_transformers, tensor, job)
-
-        checks = dict.fromkeys(contenders, _checker(host, job))
-        checks["bfloat16"] = _checker(np.asarray(halved, np.float32), job)
+        } | peers_on_device(logits, job)
+        checks = dict.fromkeys(contenders, checker(host, job))
+        checks["bfloat16"] = checker(np.asarray(halved, np.float32), job)
         checks["read"] = lambda best: require((best == host.max(1)).all(), "wrong maxima")
         timings = race(contenders, checks, rounds=9 if len(host) < 100 else 3, burst_seconds=0.05)
         ours = timings["ours"].seconds
@@ -146,7 +135,23 @@ def _compare(title: str, host: np.ndarray, *job_names: str) -> None:
         )
 
 
-def _keyed(sampler: Callable[..., Any], *arguments: Any) -> Callable[[int], Any]:
+def peers_on_device(logits: jax.Array, job: Job) -> dict[str, Callable[[int], Any]]:
+    temperature, k, p = job
+    found = {}
+    if temperature == 0:
+        found["JAX"] = lambda _: peers.jax_argmax(logits)
+    elif k:
+        found["JAX"] = keyed(peers.jax_top_k, logits, *job)
+    elif p == 1:
+        found["JAX"] = keyed(peers.jax_categorical, logits, temperature)
+    if k or p < 1:
+        found["JAX sort"] = keyed(peers.jax_sort, logits, temperature, jnp.full(len(logits), k), p)
+    if (tensor := _as_tensor(np.array(logits))) is not None:
+        found["transformers"] = functools.partial(_transformers, tensor, job)
+    return found
+
+
+def keyed(sampler: Callable[..., Any], *arguments: Any) -> Callable[[int], Any]:
     return lambda seed: sampler(_key(seed), *arguments)
 
 
@@ -161,11 +166,11 @@ def _as_tensor(host: np.ndarray) -> Any:
     return torch.from_numpy(host).cuda() if torch.cuda.is_available() else None
 
 
-def _transformers(logits: Any, job: Job, seed: int) -> np.ndarray:
+def _transformers(logits: Any, job: Job, seed: int) -> Any:
     return peers.transformers_sample(seed, logits, *job)
 
 
-def _checker(logits: np.ndarray, job: Job) -> Callable[[Any], None]:
+def checker(logits: np.ndarray, job: Job) -> Callable[[Any], None]:
     """Each token must be one that the filters keep, and their mean logit must be right."""
     ranked = np.sort(logits)[:, ::-1][:, : 1 if job.temperature == 0 else job.k or None]
     weights = np.exp((ranked - ranked[:, :1]).astype(float) / (job.temperature or 1))

@@ -56,12 +56,12 @@ jax_argmax = jax.jit(functools.partial(jnp.argmax, axis=1))
 one_read = jax.jit(functools.partial(jnp.max, axis=1))
 
 
-def transformers_sample(seed: int, logits, temperature: float, k: int, p: float) -> np.ndarray:
+def transformers_sample(seed: int, logits, temperature: float, k: int, p: float):
     import torch
     import transformers
 
     if temperature == 0:
-        return logits.argmax(1).cpu().numpy()
+        return logits.argmax(1)
     if temperature != 1:
         logits = transformers.TemperatureLogitsWarper(temperature)(None, logits)
     if k:
@@ -69,7 +69,7 @@ def transformers_sample(seed: int, logits, temperature: float, k: int, p: float)
     if p < 1:
         logits = transformers.TopPLogitsWarper(p)(None, logits)
     generator = torch.Generator(logits.device).manual_seed(seed)
-    return torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0].cpu().numpy()
+    return torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0]
 
 
 def _from_ranked(key: Array, values: Array, labels: Array, p: float) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 import jaxsample as js
 from benchmarks import posteriors
 from benchmarks.harness import in_new_process, is_installed, print_header, print_row, require, timed
-from benchmarks.peers import Peers, Sampler, chees_draws, nuts_chains, nuts_draws
+from benchmarks.peers import Peers, Sampler, chees_draws, nuts_draws
 from benchmarks.posteriors import Posterior
 
 _ROUNDS = 5
@@ -37,7 +37,7 @@ def ess_per_second() -> None:
     ratios: dict[str, list[float]] = {"NUTS": [], "ChEES": []}
     for name, posterior in _posteriors():
         our_draws: list[dict[str, jax.Array]] = []
-        ours, peers = _ours(posterior, our_draws), Peers(posterior)
+        ours, peers = our_sampler(posterior, our_draws), Peers(posterior)
         first_seconds = timed(ours, 99, math.inf)[1]
         best = {"NUTS": _best_nuts(posterior, peers)}
         if is_installed("blackjax"):
@@ -128,7 +128,7 @@ def first_result(name: str, method: str) -> float:
 
     def run(key: jax.Array) -> Any:
         if method == "jaxsample":
-            return _ours(posterior, our_draws)(0, math.inf)
+            return our_sampler(posterior, our_draws)(0, math.inf)
         if method == "jit":
             keys = jax.random.split(key, 4)
             return jax.lax.map(lambda key: nuts(key, progress_bar=False), keys)
@@ -149,7 +149,7 @@ def _posteriors() -> Iterator[tuple[str, Posterior]]:
         yield name, posteriors.load(name)
 
 
-def _ours(posterior: Posterior, kept: list[dict[str, jax.Array]]) -> Sampler:
+def our_sampler(posterior: Posterior, kept: list[dict[str, jax.Array]]) -> Sampler:
     target = js.from_numpyro(posterior.model, *posterior.args)
 
     def run(seed: int, limit: float) -> dict[str, jax.Array]:
@@ -208,20 +208,21 @@ def _pilot(
 
 def _best_nuts(posterior: Posterior, peers: Peers) -> Choice:
     best = None
-    for vectorised in (False, True) if jax.default_backend() == "cpu" else (True,):
-        num_draws = nuts_chains(vectorised) * nuts_draws(nuts_chains(vectorised))
+    for num_chains, vectorised in ((4, False), (16, True)):
+        num_draws = num_chains * nuts_draws(num_chains)
         for dense in (True, False):
             label = (
                 f"{'dense' if dense else 'diagonal'}, {'vectorised' if vectorised else 'in turn'}"
             )
-            best = _pilot(posterior, label, peers.nuts(dense, vectorised), num_draws, best)
+            sampler = peers.nuts(dense, num_chains, vectorised)
+            best = _pilot(posterior, label, sampler, num_draws, best)
     return best
 
 
 def _best_chees(posterior: Posterior, peers: Peers) -> Choice:
     """More chains are tried for as long as they help, and a run stays affordable."""
     best = None
-    for num_chains in (8, 32, 128, 512) if jax.default_backend() == "cpu" else (1024, 4096, 16_384):
+    for num_chains in (8, 32, 128, 512):
         label = f"{num_chains} chains"
         best = _pilot(
             posterior, label, peers.chees(num_chains), num_chains * chees_draws(num_chains), best

@@ -33,10 +33,10 @@ def run() -> None:
     print_header("Particles", "jaxsample, ms", "Compile, s", "Peers, ms")
     returns = series.pound_returns().astype("f")
     for size in (10**4, 10**5):
-        contenders = {"ours": _ours(returns, size), "NumPy": _numpy(returns, size)}
+        contenders = {"ours": our_filter(returns, size), "NumPy": _numpy(returns, size)}
         if is_installed("cuthbert"):
-            contenders["cuthbert"] = _cuthbert(returns, size)
-        timings = race(contenders, _near_exact(size), rounds=7 if size == 10**4 else 3)
+            contenders["cuthbert"] = cuthbert_filter(returns, size)
+        timings = race(contenders, near_exact(size), rounds=7 if size == 10**4 else 3)
         print_row(f"{size:,}", *beside(timings))
     print("" if is_installed("cuthbert") else "cuthbert is not installed, and was skipped.\n")
     print_header("Particles", "Steps", "Time, s", "Peak MB")
@@ -48,12 +48,12 @@ def run() -> None:
 
 
 def measure(size: int, repeats: int) -> tuple[float, float]:
-    ours = _ours(np.tile(series.pound_returns(), repeats), size)
+    ours = our_filter(np.tile(series.pound_returns(), repeats), size)
     timed(ours, 0)
     return timed(ours, 1)[1], peak_megabytes()
 
 
-def _ours(returns: np.ndarray, size: int) -> Callable[[int], Any]:
+def our_filter(returns: np.ndarray, size: int) -> Callable[[int], Any]:
     def filtered(seed: int) -> tuple[jax.Array, jax.Array]:
         result = js.smc.particle_filter(
             jax.random.key(seed), VOLATILITY, returns, num_particles=size, progress=False
@@ -88,7 +88,7 @@ def _numpy(returns: np.ndarray, size: int) -> Callable[[int], Any]:
     return filtered
 
 
-def _cuthbert(returns: np.ndarray, size: int) -> Callable[[int], Any]:
+def cuthbert_filter(returns: np.ndarray, size: int) -> Callable[[int], Any]:
     """Through its online steps, which unlike its `filter` do not store every particle."""
     from cuthbert.smc.particle_filter import build_filter
     from cuthbertlib.resampling import adaptive, systematic
@@ -116,7 +116,7 @@ def _cuthbert(returns: np.ndarray, size: int) -> Callable[[int], Any]:
     return filtered
 
 
-def _near_exact(size: int) -> Callable[[Any], None]:
+def near_exact(size: int) -> Callable[[Any], None]:
     def check(output: tuple[Any, Any]) -> None:
         # The estimate's sd is about 11 / sqrt(size).
         error = abs(output[0] - series.POUND_LOG_LIKELIHOOD)

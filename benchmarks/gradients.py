@@ -43,8 +43,8 @@ DRAWS = {
 def run() -> None:
     print_header("Draw", "jaxsample, ms", "Compile, s", "Peers, ms", "Ten times the rows, s", "MB")
     for name in DRAWS:
-        contenders = _contenders(name, ROWS)
-        timings = race(contenders, _like(contenders["NumPy"](99)), rounds=15)
+        contenders = draws_with_gradients(name, ROWS)
+        timings = race(contenders, like(contenders["NumPy"](99)), rounds=15)
         seconds, megabytes = in_new_process(measure, name, 10 * ROWS)
         print_row(name, *beside(timings), f"{seconds:.2f}", f"{megabytes:,.0f}")
     print()
@@ -52,12 +52,12 @@ def run() -> None:
 
 
 def measure(name: str, rows: int) -> tuple[float, float]:
-    ours = _contenders(name, rows)["ours"]
+    ours = draws_with_gradients(name, rows)["ours"]
     timed(ours, 0)
     return timed(ours, 1)[1], peak_megabytes()
 
 
-def _contenders(name: str, rows: int) -> dict[str, Callable[[int], Any]]:
+def draws_with_gradients(name: str, rows: int) -> dict[str, Callable[[int], Any]]:
     numpy, count = (_gaussian, 2) if name == "`gaussian`" else (_gumbel_softmax, 1)
     inputs = tuple(np.random.default_rng(1000).standard_normal((count, rows, COLUMNS), "f"))
     on_device = jax.device_put(inputs)
@@ -98,7 +98,7 @@ def _gumbel_softmax(logits: np.ndarray, seed: int) -> Any:
     return squares.sum(), (slopes,)
 
 
-def _like(reference: Any) -> Callable[[Any], None]:
+def like(reference: Any) -> Callable[[Any], None]:
     def sizes(output: Any) -> np.ndarray:
         return np.array([np.abs(leaf).sum(dtype=float) for leaf in jax.tree.leaves(output)])
 

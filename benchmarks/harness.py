@@ -1,7 +1,10 @@
 """Timing and tables."""
 
+import importlib.metadata
 import importlib.util
 import json
+import os
+import platform
 import subprocess
 import sys
 import time
@@ -111,6 +114,18 @@ def peak_megabytes() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     # On Linux, `ru_maxrss` starts from the parent process's peak.
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+def print_setting() -> None:
+    packages = filter(
+        is_installed,
+        ("jax", "numpy", "scipy", "numpyro", "blackjax", "cuthbert", "emcee", "transformers"),
+    )
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    print(f"Python {platform.python_version()}, {versions}")
+    print(
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores", flush=True
+    )
 
 
 def print_header(*headings: str) -> None:

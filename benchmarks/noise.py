@@ -25,7 +25,7 @@ def run() -> None:
         }
         if limits.library():
             contenders["C"] = functools.partial(limits.normals, size)
-        timings = race(contenders, _check, rounds)
+        timings = race(contenders, check, rounds)
         limit, ours = over_limit(timings), timings.pop("ours")
         print_row(
             f"1e{power}",
@@ -39,7 +39,7 @@ def run() -> None:
         )
 
 
-def _check(draws: Any) -> None:
+def check(draws: Any) -> None:
     some = np.asarray(draws)[::10].astype(float)
     error = 5 * some.size**-0.5
     require(abs(some.mean()) < error and abs(some.std() - 1) < error, "the draws are not normal")

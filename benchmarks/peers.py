@@ -20,14 +20,12 @@ Sampler = Callable[[int, float], dict[str, jax.Array] | None]
 
 TOTAL_DRAWS = 16_384
 _CHUNK = 128
-
-
-def nuts_chains(vectorised: bool) -> int:
-    return (16 if jax.default_backend() == "cpu" else 1024) if vectorised else 4
+# Among many chains some tree is nearly always deep, so a time limit needs shorter chunks.
+_MANY_CHAINS, _SHORT_CHUNK = 1024, 16
 
 
 def nuts_draws(num_chains: int) -> int:
-    return max(TOTAL_DRAWS // num_chains, _CHUNK)
+    return max(TOTAL_DRAWS // num_chains, 2 * _CHUNK)
 
 
 def chees_draws(num_chains: int) -> int:
@@ -42,11 +40,13 @@ class Peers:
         self._potential = model.potential_fn
         self._constrain = jax.jit(jax.vmap(jax.vmap(model.postprocess_fn)))
 
-    def nuts(self, dense: bool, vectorised: bool) -> Sampler:
-        """Four chains in turn, or 16 under vmap (1,024 on an accelerator), after 1,024 steps."""
+    def nuts(
+        self, dense: bool, num_chains: int, vectorised: bool, num_warmup: int = 1024
+    ) -> Sampler:
+        """The chains run in turn, or under vmap."""
         init_kernel, sample_kernel = hmc(self._potential, algo="NUTS")
-        num_chains, num_warmup = nuts_chains(vectorised), 8 * _CHUNK
         num_draws = nuts_draws(num_chains)
+        length = _CHUNK if num_chains < _MANY_CHAINS else _SHORT_CHUNK
 
         def init(key: jax.Array) -> Any:
             start_key, key = jax.random.split(key)
@@ -57,7 +57,7 @@ class Peers:
                 state = sample_kernel(state)
                 return state, state.z
 
-            return jax.lax.scan(step, state, length=_CHUNK)
+            return jax.lax.scan(step, state, length=length)
 
         init, chunk = (jax.jit(jax.vmap(f) if vectorised else f) for f in (init, chunk))
 
@@ -65,10 +65,10 @@ class Peers:
             deadline = time.perf_counter() + limit if limit else None
             keys, chains = jax.random.split(jax.random.key(seed), num_chains), []
             for key in [keys] if vectorised else keys:
-                kept = _chunks(chunk, init(key), (num_warmup + num_draws) // _CHUNK, deadline)
+                kept = _chunks(chunk, init(key), (num_warmup + num_draws) // length, deadline)
                 if kept is None:
                     return None
-                chains.append(_join(kept[num_warmup // _CHUNK :], axis=int(vectorised)))
+                chains.append(_join(kept[num_warmup // length :], axis=int(vectorised)))
             stacked = chains[0] if vectorised else jax.tree.map(lambda *x: jnp.stack(x), *chains)
             return self._constrain(stacked)
 

@@ -63,7 +63,7 @@ MOTIONS = {
 
 
 def motion() -> None:
-    size = 10**6 if jax.default_backend() == "cpu" else 10**7
+    size = 10**6
     print_header(
         f"{size:,} particles",
         "jaxsample, ms",
@@ -74,23 +74,23 @@ def motion() -> None:
         "Peak MB",
     )
     for name, (_, _, control) in MOTIONS.items():
-        contenders = _movers(name, size)
+        contenders = movers(name, size)
         if name == "ArcMotion" and limits.library():
             job = np.zeros((size, 3), "f"), np.tile(np.float32(control), (STEPS, 1)), ARC_NOISE
             contenders["C"] = functools.partial(limits.arc_motion, *job)
-        timings = race(contenders, _like(np.stack(contenders["NumPy"](99), 1)), rounds=5)
+        timings = race(contenders, like(np.stack(contenders["NumPy"](99), 1)), rounds=5)
         limit = over_limit(timings)
         seconds, megabytes = in_new_process(measure, name, 10 * size)
         print_row(name, *beside(timings), limit, f"{seconds:.2f}", f"{megabytes:,.0f}")
 
 
 def measure(name: str, size: int) -> tuple[float, float]:
-    ours = _movers(name, size)["ours"]
+    ours = movers(name, size)["ours"]
     timed(ours, 0)
     return timed(ours, 1)[1], peak_megabytes()
 
 
-def _movers(name: str, size: int) -> dict[str, Callable[[int], Any]]:
+def movers(name: str, size: int) -> dict[str, Callable[[int], Any]]:
     model, step, control = MOTIONS[name]
     controls, poses = np.tile(np.float32(control), (STEPS, 1)), jnp.zeros((size, 3))
     shape = (model.NUM_NOISES, size)
@@ -101,28 +101,32 @@ def _movers(name: str, size: int) -> dict[str, Callable[[int], Any]]:
             pose = step(np, *pose, control, rng.standard_normal(shape, "f"))
         return pose
 
-    @jax.jit
-    def plain(seed: int, poses: jax.Array, controls: jax.Array) -> tuple[jax.Array, ...]:
-        def one(pose: tuple, row: tuple) -> tuple[tuple, None]:
-            return step(jnp, *pose, row[0], jax.random.normal(row[1], shape)), None
-
-        keys = jax.random.split(jax.random.key(seed), STEPS)
-        return jax.lax.scan(one, tuple(poses.T), (controls, keys))[0]
-
     return {
         "ours": lambda seed: js.robotics.propagate(jax.random.key(seed), model, poses, controls),
         "NumPy": numpy,
-        "JAX": lambda seed: plain(seed, poses, controls),
+        "JAX": lambda seed: plain_motion(name, jax.random.key(seed), poses, controls),
     }
 
 
-def _like(reference: np.ndarray) -> Callable[[Any], None]:
+@functools.partial(jax.jit, static_argnums=0)
+def plain_motion(name: str, key: jax.Array, poses: jax.Array, controls: jax.Array) -> tuple:
+    model, step, _ = MOTIONS[name]
+
+    def one(pose: tuple, row: tuple) -> tuple[tuple, None]:
+        noise = jax.random.normal(row[1], (model.NUM_NOISES, len(poses)))
+        return step(jnp, *pose, row[0], noise), None
+
+    return jax.lax.scan(one, tuple(poses.T), (controls, jax.random.split(key, STEPS)))[0]
+
+
+def like(reference: np.ndarray) -> Callable[[Any], None]:
     mean, sd = reference.mean(0, float), reference.std(0, float)
 
     def check(poses: Any) -> None:
         poses = np.stack(poses, 1) if isinstance(poses, tuple) else np.asarray(poses)
         errors = (poses.mean(0, float) - mean, poses.std(0, float) - sd)
-        require((np.abs(errors) < 0.01 * sd).all(), "the cloud differs from NumPy's")
+        limit = 7 * sd * (1 / len(poses) + 1 / len(reference)) ** 0.5
+        require((np.abs(errors) < limit).all(), "the cloud differs from NumPy's")
 
     return check
 

@@ -40,6 +40,9 @@ gc.set_threshold(100_000)
 
 def pytest_addoption(parser):
     parser.addoption("--full-compiler", action="store_true", help="compile with XLA's defaults")
+    parser.addoption(
+        "--accelerator", action="store_true", help="run an accelerator's programs on the CPU"
+    )
 
 
 def pytest_report_header():
@@ -49,6 +52,8 @@ def pytest_report_header():
 def pytest_configure(config):
     if not config.option.full_compiler:
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
+    if config.option.accelerator:
+        jax.default_backend = lambda: "gpu"
     # A false alarm on a healthy run fails the test that raised it.
     config.addinivalue_line("filterwarnings", "error::jaxsample.SamplingWarning")
 
@@ -56,6 +61,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Short tests are quicker unoptimised. That also rounds differently, which finds faults."""
+    if item.get_closest_marker("cpu_only") and jax.default_backend() != "cpu":
+        pytest.skip("this is about a CPU's programs")
     slow, optimised = map(item.get_closest_marker, ("slow", "optimised"))
     runs_long = optimised or (slow and slow.kwargs.get("optimised", True))
     is_off = not (runs_long or item.config.option.full_compiler)

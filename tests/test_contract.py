@@ -15,6 +15,7 @@ import jaxsample as js
 from tests.helpers import KEY, assert_mean, compilations
 
 SHAPE = (64, 500)
+SIZES = {"num_chains": SHAPE[0], "num_draws": SHAPE[1]}
 NORMAL, WIDE = dist.Normal(0.0, 1.0), dist.Normal(0.0, 5.0)
 captured = types.SimpleNamespace(shift=None)
 
@@ -33,9 +34,7 @@ def noise(function, mean):
 def chains(kernel):
     def run(key, shift):
         captured.shift = shift
-        result = js.mcmc.sample(
-            key, shifted_normal, 0.0, kernel=kernel(), num_chains=SHAPE[0], num_draws=SHAPE[1]
-        )
+        result = js.mcmc.sample(key, shifted_normal, 0.0, kernel=kernel(), **SIZES)
         return jnp.where(result.ok, result.draws, jnp.nan)
 
     return Sampler(run)
@@ -52,14 +51,14 @@ def swept(key, shift):
 
 def enumerated(key, shift):
     captured.shift, kernel = shift, js.mcmc.Enumeration(np.arange(-9, 15))
-    draws = js.mcmc.sample(key, shifted_normal, 0, kernel=kernel, num_draws=SHAPE[1]).draws
+    draws = js.mcmc.sample(key, shifted_normal, 0, kernel=kernel, **SIZES).draws
     return draws.astype(jnp.result_type(shift))
 
 
 def blocked(key, shift):
     captured.shift, kernel = shift, js.mcmc.Gibbs({"x": draw_x, "y": js.mcmc.RandomWalk()})
     init = {"x": 0.0, "y": 0.0}
-    return js.mcmc.sample(key, two_normals, init, kernel=kernel, num_draws=SHAPE[1]).draws["x"]
+    return js.mcmc.sample(key, two_normals, init, kernel=kernel, **SIZES).draws["x"]
 
 
 def draw_x(key, position):
@@ -326,7 +325,10 @@ SAMPLERS = {
 }
 
 
-@pytest.fixture(params=SAMPLERS)
+# With `--dist loadgroup`, a sampler's tests share their programs.
+@pytest.fixture(
+    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SAMPLERS]
+)
 def sampler(request):
     return SAMPLERS[request.param]
 
@@ -365,6 +367,7 @@ def test_in_float64(sampler):
     assert_mean(draws, sampler.mean)
 
 
+@pytest.mark.skipif("not config.option.accelerator", reason="it would export the CPU's program")
 def test_lowers_for_accelerators(sampler):
     # Export also refuses host callbacks.
     exported = jax.export.export(jax.jit(sampler.run), platforms=("cuda", "tpu"))(KEY, 0.0)

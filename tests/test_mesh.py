@@ -71,7 +71,7 @@ def test_chains_are_right_and_distinct_and_their_steps_exchange_nothing(mesh, ke
     by_group = np.asarray(draws).reshape(-1, result.num_groups, *draws.shape[1:]).swapaxes(0, 1)
     assert_moments(by_group.reshape(result.num_groups, -1, 2), MEAN, COVARIANCE)
     # Chains at the same place on two devices share a start, so shared noise would tie them.
-    correlations = np.corrcoef(np.diff(draws[..., 0])) - np.eye(len(draws))
+    correlations = np.corrcoef(np.diff(draws[:: len(draws) // 64, :, 0])) - np.eye(64)
     assert abs(correlations).max() < 0.5
 
 

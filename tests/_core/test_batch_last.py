@@ -77,6 +77,7 @@ def test_a_derivative_rule_of_the_users_own_is_kept(symbolic_zeros):
     np.testing.assert_allclose(slopes, np.broadcast_to(3 * TABLE[0, :, None], x.shape))
 
 
+@pytest.mark.cpu_only
 def test_the_batch_stays_last_inside_a_function_with_a_derivative_rule():
     @jax.custom_jvp
     def step(x):

@@ -31,6 +31,7 @@ def test_erf_inv_is_close_from_its_centre_to_its_edges():
     np.testing.assert_allclose(slope, jax.grad(jax.lax.erf_inv)(0.9), rtol=1e-5)
 
 
+@pytest.mark.cpu_only
 def test_they_are_swapped_inside_loops_and_keep_their_derivatives():
     def function(x):
         return jnp.cos(x) + jax.lax.fori_loop(0, 2, lambda _, y: jax.jit(jnp.sin)(y), x)
@@ -57,6 +58,7 @@ def test_logaddexp_and_its_slopes_are_exact_to_rounding():
     np.testing.assert_array_equal(jax.jit(elementary.logaddexp)(*edges), jnp.logaddexp(*edges))
 
 
+@pytest.mark.cpu_only
 def test_only_jaxs_own_logaddexp_is_swapped():
     @jax.custom_jvp
     def logaddexp(a, b):

@@ -81,6 +81,7 @@ def test_fits_on_data_of_new_lengths_leave_no_programs_behind(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_cache")
+@pytest.mark.cpu_only
 def test_options_that_the_compiler_refuses_are_left_out(monkeypatch):
     monkeypatch.setattr(jitted, "_REFUSED_OPTIONS", set())
     monkeypatch.setitem(platform._CPU_OPTIONS, "xla_cpu_dropped", True)

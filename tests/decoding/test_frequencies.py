@@ -55,13 +55,13 @@ def draw_many(logits, **settings):
     return np.concatenate([js.decoding.sample(key, batch, **settings).tokens for key in keys])
 
 
-@pytest.mark.usefixtures("tiling")
 @pytest.mark.parametrize("case", CASES)
 def test_frequencies(case):
     logits, settings = CASES[case]
     assert_frequencies(draw_many(logits, **settings), oracle.probabilities(logits, **settings))
 
 
+@pytest.mark.cpu_only
 def test_the_cases_take_the_paths_that_they_are_named_for():
     fits = jax.jit(lambda logits, k: shortlist(Blocks.of(logits), k).fits)
     for name, (logits, settings) in CASES.items():

@@ -5,6 +5,8 @@ import pytest
 import jaxsample as js
 from tests.helpers import KEY
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "extras"),

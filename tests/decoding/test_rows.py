@@ -33,7 +33,6 @@ def test_a_row_with_its_own_key_ignores_its_place(generator):
     )
 
 
-@pytest.mark.usefixtures("tiling")
 def test_a_row_with_its_own_key_ignores_its_neighbours():
     together = tokens_of(np.arange(ROWS))
     for row in range(ROWS):
@@ -71,7 +70,6 @@ def test_mapping_over_keys_alone_changes_no_token():
     np.testing.assert_array_equal(mapped, one_by_one)
 
 
-@pytest.mark.usefixtures("tiling")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_broken_row_fails_alone(dtype):
     logits = np.array(LOGITS, jnp.dtype(dtype))

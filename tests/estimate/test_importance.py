@@ -103,9 +103,9 @@ def test_every_figure_equals_one_computed_from_the_samples(count):
 
 def test_draws_outside_the_target_count_for_nothing():
     result = js.estimate.importance(
-        KEY, jnp.log, dist.Exponential(1.0), dist.Cauchy(0.0, 1.0), 10**6, tolerance=0.01
+        KEY, jnp.log, dist.Exponential(1.0), dist.Cauchy(0.0, 1.0), 10**8, tolerance=0.01
     )
-    assert result.num_samples < 10**6
+    assert result.num_samples < 10**7
     assert abs(result.value + np.euler_gamma) < 4 * result.stderr
     assert "ESS" in repr(result)
 

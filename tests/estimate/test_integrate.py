@@ -176,6 +176,7 @@ def test_bad_arguments_are_named(options, error, message):
         )
 
 
+@pytest.mark.cpu_only
 def test_memory_does_not_grow_with_the_samples_or_a_functions_data():
     def memory(count, data):
         program = jax.jit(

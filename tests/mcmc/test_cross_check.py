@@ -72,7 +72,7 @@ def test_wrong_draws_fail(checked, monkeypatch, spoil, culprit):
 def test_stuck_draws_cannot_hide_behind_their_large_error(checked, monkeypatch):
     target, result, right = checked
     monkeypatch.setattr(_cross_check, "run_nuts", lambda *_, **__: (right.nuts_draws, np.zeros(1)))
-    stuck = jax.tree.map(lambda x: jnp.broadcast_to(x[:, :1], x.shape), result.draws)
+    stuck = jax.tree.map(lambda x: jnp.repeat(x[:64, :1], x.shape[1], 1), result.draws)
     with pytest.warns(js.SamplingWarning, match="Sample for longer"):
         js.mcmc.cross_check(NUTS_KEY, target, result.replace(draws=stuck))
 

@@ -34,11 +34,12 @@ def test_the_default_reaches_its_aim(result):
 
 def test_it_prints_as_a_table(result):
     lines = repr(result).splitlines()
-    assert lines[0].startswith("ok: 64 chains x")
+    assert lines[0].startswith(f"ok: {result.num_chains} chains x")
     assert [line.split()[0] for line in lines[2:5]] == ["a", "b[0]", "b[1]"]
 
 
-def test_samples_are_distinct_and_spread(result):
+def test_samples_are_distinct_and_spread():
+    result = sample(num_chains=64)
     flat = result.samples(640)["a"]
     chain, draw = np.nonzero(np.isin(result.draws["a"], flat))
     assert flat.shape == (640,)
@@ -73,17 +74,17 @@ def test_thinning_changes_no_bit():
 def test_recorded_sizes_reproduce_a_doubled_run(monkeypatch):
     monkeypatch.setattr(_lengths, "_TARGET_ESS", 10**9)
     monkeypatch.setattr(_lengths, "_MOST_DOUBLINGS", 2)
-    doubled = sample()
+    doubled = sample(num_chains=64)
     assert doubled.num_draws == 1024
     assert "doubled 2 times" in doubled.stop_reason
-    again = sample(num_warmup=doubled.num_warmup, num_draws=doubled.num_draws)
+    again = sample(num_chains=64, num_warmup=doubled.num_warmup, num_draws=doubled.num_draws)
     chex.assert_trees_all_equal(again.draws, doubled.draws)
 
 
 def test_doubling_stops_at_the_memory_limit(monkeypatch):
     monkeypatch.setattr(_lengths, "_TARGET_ESS", 10**9)
     monkeypatch.setattr("jaxsample._core.devices.free_memory", lambda: 64 * 300 * 60)
-    assert "raise thin" in sample().stop_reason
+    assert "raise thin" in sample(num_chains=64).stop_reason
 
 
 @pytest.mark.usefixtures("result")

@@ -181,6 +181,7 @@ def test_a_model_keeps_a_function_of_its_sites_under_jit_and_in_parts():
     ],
     ids=["HMC", "Gibbs", "ParallelTempering"],
 )
+@pytest.mark.cpu_only
 def test_a_costly_target_never_sees_all_chains_at_once(kernel):
     data = np.zeros(2**20 + 1, "f")
 
