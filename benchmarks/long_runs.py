@@ -17,7 +17,7 @@ from benchmarks.harness import (
     require,
     timed,
 )
-from jaxsample.mcmc._saved_run import SavedRun
+from jaxsample.mcmc._driver.saved_run import SavedRun
 
 RUN_SECONDS = 60
 _rng = np.random.default_rng(0)

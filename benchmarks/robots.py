@@ -149,7 +149,10 @@ def mppi() -> None:
         controller = js.control.MPPI(
             *functions, lower=-TORQUE, upper=TORQUE, noise=1.0, temperature=1.0, num_rollouts=size
         )
-        calls = {"`jax.jit(step)`": jax.jit(controller.step), "`step`, bare": controller.step}
+        calls = {
+            "`jax.jit(step)`": jax.jit(controller.step),
+            "`step` outside `jit`": controller.step,
+        }
         contenders = {name: _our_loop(controller, step) for name, step in calls.items()}
         contenders = {"`simulate`": functools.partial(_simulated, controller)} | contenders
         timings = race(contenders | {"NumPy": _numpy_loop(size)}, _is_upright, rounds=3)

@@ -11,7 +11,7 @@ import griffe
 from mkdocs.structure.files import File
 
 import jaxsample
-from jaxsample._core.problems import Checked, RowChecked
+from jaxsample._core.report.problems import Checked, RowChecked
 
 PACKAGES = sorted(
     f"jaxsample.{module.name}"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jaxsample._core.problems import SamplingError, SamplingWarning
+from jaxsample._core.report.problems import SamplingError, SamplingWarning
 from jaxsample._core.struct import Struct, static
 
 if TYPE_CHECKING:

@@ -15,7 +15,14 @@ CHECKED = {
     "diagnostics": ["_ranks", "_screen"],
     "direct": ["_bound", "_cells"],
     "estimate": ["_moments", "_verdict", "_weighted"],
-    "mcmc": ["_flat", "_history", "_hmc_tuning", "_metric", "_step_size", "_trajectory"],
+    "mcmc": [
+        "_flat",
+        "_tuning.history",
+        "_tuning.hmc",
+        "_tuning.metric",
+        "_tuning.step_size",
+        "_tuning.trajectory",
+    ],
     "robotics": ["_update"],
     "smc": ["_evidence"],
     "random": ["_threefry", "_transforms"],
@@ -74,9 +81,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="session")
 def shared_programs():
     """Tests far apart share programs, so the caches start as large as they may grow."""
-    from jaxsample._core import platform, program_cache
+    from jaxsample._core.xla import program_cache, tuned_jit
 
-    platform._COMPILED.capacity = platform._TRACED.capacity = program_cache._LARGEST_CAPACITY
+    tuned_jit._COMPILED.capacity = tuned_jit._TRACED.capacity = program_cache._LARGEST_CAPACITY
 
 
 @pytest.fixture(scope="session")

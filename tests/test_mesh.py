@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxsample as js
-from jaxsample._core.devices import as_devices
-from jaxsample.mcmc import _programs
+from jaxsample._core.parallel.devices import as_devices
+from jaxsample.mcmc._driver import programs
 from jaxsample.smc._cloud import pick_across
 from tests import hard_targets
 from tests.helpers import KEY, assert_mean, assert_moments, collectives, compilations
@@ -55,13 +55,13 @@ def slow(*values):
     ids=lambda kernel: type(kernel).__name__,
 )
 def test_chains_are_right_and_distinct_and_their_steps_exchange_nothing(mesh, kernel, monkeypatch):
-    draw, calls = _programs.draw, []
+    draw, calls = programs.draw, []
 
     def watched(*arguments):
         calls.append(jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, arguments))
         return draw(*arguments)
 
-    monkeypatch.setattr(_programs, "draw", watched)
+    monkeypatch.setattr(programs, "draw", watched)
     with compilations() as compiled:
         result = sample(mesh, kernel=kernel)
     assert compiled.count("jit(warm_up)") == compiled.count("jit(draw)") == 1

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.narrowing import NeedsFloat64
+from jaxsample._core.numerics.narrowing import NeedsFloat64
 
 Shape = tuple[int, ...]
 

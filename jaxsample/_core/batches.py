@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxsample._core.arguments import as_count
-from jaxsample._core.functions import TracedFunction
 from jaxsample._core.platform import largest_intermediate, noise_block_size
+from jaxsample._core.tracing.functions import TracedFunction
 
 _FEWEST = 256
 # A batch's widest array may be this many times the size of a block of noise.

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsample._core.functions import (
+from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import (
     TracedFunction,
     as_pytree_function,
     require_scalar,
     trace_function,
 )
-from jaxsample._core.struct import Struct
 
 
 class Distribution(Struct):

@@ -7,8 +7,8 @@ from typing import Any, Self, TypeVar
 import jax
 
 from jaxsample._core.arguments import is_concrete
-from jaxsample._core.devices import Devices
-from jaxsample._core.platform import is_bare
+from jaxsample._core.parallel.devices import Devices
+from jaxsample._core.platform import is_eager
 
 Carry = TypeVar("Carry")
 
@@ -64,7 +64,7 @@ class ChunkedLoop:
         `advance` must trace its bounds and key its noise by step, so that chunks of any length
         share one compiled program and give the same bits.
         """
-        if not is_bare():
+        if not is_eager():
             is_empty = is_concrete(num_steps) and num_steps == start
             return carry if is_empty else advance(carry, start, num_steps)
         while start < num_steps:
@@ -86,7 +86,7 @@ class ChunkedLoop:
         fitting = int(
             max(pace * _CHUNK_SECONDS, min(pace * _LONGEST_CHUNK_SECONDS, _FIRST_CHUNK_STEPS))
         )
-        self._chunk_steps = self._devices.agreed(
+        self._chunk_steps = self._devices.min_over_processes(
             max(1, min(fitting, _MOST_GROWTH * self._chunk_steps))
         )
         self._seconds += seconds

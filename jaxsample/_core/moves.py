@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Problem
-from jaxsample._core.rounding import imprecise, spacing
+from jaxsample._core.numerics.rounding import imprecise, spacing
+from jaxsample._core.report.problems import Problem
 from jaxsample._core.trees import any_of
+from jaxsample._core.xla.tuned_jit import tuned_jit
 
 _NUM_TRIALS = 16
 _COARSEST_STATE = 0.01

@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jaxsample._core.devices import Devices
 from jaxsample._core.loop import ChunkedLoop
-from jaxsample._core.platform import is_bare, tuned_jit
+from jaxsample._core.parallel.devices import Devices
+from jaxsample._core.platform import is_eager
 from jaxsample._core.trees import write_row
+from jaxsample._core.xla.tuned_jit import tuned_jit
 
 Step = Callable[[Any, Array], tuple[Any, PyTree]]
 
@@ -33,7 +34,7 @@ def scan_steps(
     `plain_loops` is as for `tuned_jit`.
     """
     devices = devices or Devices()
-    if not is_bare():
+    if not is_eager():
         return _scan(step, state, num_steps)
 
     def advance(carry: tuple[Any, PyTree], start: int, stop: int) -> tuple[Any, PyTree]:
@@ -64,7 +65,7 @@ def _empty_rows(step: Step, state: Any, num_steps: int, devices: Devices) -> PyT
 
 
 def _placed(devices: Devices, rows: PyTree) -> PyTree:
-    return rows if devices.mesh is None else (devices.whole(rows[0]), devices.split(rows[1]))
+    return rows if devices.mesh is None else (devices.replicate(rows[0]), devices.split(rows[1]))
 
 
 @tuned_jit(plain_loops=lambda *arguments: arguments[-1], static_argnums=6, donate_argnums=3)

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxsample._core.arguments import as_arrays, is_concrete, working_dtype
-from jaxsample._core.float64 import can_turn_to_float64
-from jaxsample._core.narrowing import NeedsFloat64
+from jaxsample._core.numerics.float64 import can_turn_to_float64
+from jaxsample._core.numerics.narrowing import NeedsFloat64
 
 # Rounding matters once it passes this, both in size and as a share of a typical step.
 _MOST_ROUNDING = 0.01

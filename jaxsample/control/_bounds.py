@@ -5,8 +5,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real, is_finite, require, shape_for
-from jaxsample._core.jitted import broadcasting
 from jaxsample._core.struct import Struct
+from jaxsample._core.xla.jitted import broadcasting
 
 
 class Box(Struct):

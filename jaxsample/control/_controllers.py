@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxsample._core.arguments import as_count, as_key, as_real, as_setting, is_finite, require
-from jaxsample._core.functions import as_pytree_function
-from jaxsample._core.fusion import matmul
 from jaxsample._core.memory import require_room
+from jaxsample._core.numerics.elementary import matmul
 from jaxsample._core.series import as_data
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import as_pytree_function
 from jaxsample._core.trees import one_step
 from jaxsample.control._bounds import Box
 from jaxsample.control._improve import Plan, improve
@@ -86,7 +86,7 @@ class Controller(Struct):
     def step(self, key: Array, x: PyTree, state: Plan) -> tuple[Plan, Array]:
         """Improve the plan from the state `x`; return the rest of it, and the control for now.
 
-        It never raises on values: if the plan is not `ok`, the control is NaN. Called bare, it
+        It never raises on values: if the plan is not `ok`, the control is NaN. Outside `jit`, it
         traces your functions each time, in case a global has changed; `jax.jit` saves that.
         """
         if not isinstance(state, Plan):

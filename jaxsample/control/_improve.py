@@ -8,10 +8,11 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
-from jaxsample._core.fast_functions import with_fast_functions
-from jaxsample._core.fusion import matmul, stored
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import RowChecked
+from jaxsample._core.numerics.elementary import matmul
+from jaxsample._core.report.problems import RowChecked
+from jaxsample._core.xla.fast_functions import with_fast_functions
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.control._rollouts import System
 from jaxsample.control._weights import ranked_last
 
@@ -61,7 +62,7 @@ def improve(
         plan, sd, log_scale, *_ = carry
         noise = _mirrored_noise(random.fold_in(key, turn), shape, dtype)
         tried = plan[..., None] + (sd * jnp.exp(log_scale))[..., None] * noise
-        tried = stored(jnp.clip(tried, lower[..., None], upper[..., None]))
+        tried = materialize(jnp.clip(tried, lower[..., None], upper[..., None]))
         costs = ranked_last(system.total_costs(x, tried))
         weights = controller.weigh(costs)
         is_valid = weights.sum() > 0
@@ -121,7 +122,7 @@ def _mirrored_noise(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Arra
     """
     half = (*shape[:-1], (shape[-1] + 1) // 2)
     noise = random.bits_to_normal(random.bits(key, half, dtype))
-    noise = stored(jnp.where(lax.iota(np.int32, half[-1]) == 0, 0, noise))
+    noise = materialize(jnp.where(lax.iota(np.int32, half[-1]) == 0, 0, noise))
     # Unlike a concatenation, this fuses into the pass that reads it.
     both = noise[..., None, :] * np.array([[1], [-1]], dtype)
     return both.reshape(*shape[:-1], -1)[..., : shape[-1]]

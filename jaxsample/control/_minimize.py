@@ -20,14 +20,15 @@ from jaxsample._core.arguments import (
     is_finite,
     require,
 )
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.fusion import matmul, stored, top_k
 from jaxsample._core.memory import require_room
-from jaxsample._core.names import named_leaves
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Checked, announce, blank_if, doubtful, invalid
+from jaxsample._core.numerics.elementary import matmul
+from jaxsample._core.report.names import named_leaves
+from jaxsample._core.report.problems import Checked, announce, blank_if, doubtful, invalid
+from jaxsample._core.report.tables import format_elements
 from jaxsample._core.struct import Struct
-from jaxsample._core.table import format_elements
+from jaxsample._core.tracing.functions import TracedFunction
+from jaxsample._core.xla.fusion import materialize, top_k
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.control._bounds import Box
 from jaxsample.control._rollouts import trace_cost
 from jaxsample.control._weights import ELITE_SHARE, ranked_last
@@ -138,7 +139,9 @@ def _minimize(
 
     def iterate(search: _Search) -> _Search:
         shape = (len(start), num_samples)
-        noise = stored(random.normal(random.fold_in(key, search.iteration), shape, start.dtype))
+        noise = materialize(
+            random.normal(random.fold_in(key, search.iteration), shape, start.dtype)
+        )
         # The mean itself is tried, so the result is never worse than the start.
         noise = noise.at[:, 0].set(0)
         points = _reflected(search.mean[:, None] + matmul(search.factor, noise), lower, upper)

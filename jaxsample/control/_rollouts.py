@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jaxsample._core.functions import TracedFunction, require_like, trace_function
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction, require_like, trace_function
 from jaxsample._core.trees import cast_like
 
 

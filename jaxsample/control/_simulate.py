@@ -10,15 +10,15 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, is_concrete
-from jaxsample._core.functions import TracedFunction, require_like
 from jaxsample._core.memory import require_room
 from jaxsample._core.moves import is_coarse, lost_moves, try_moves
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Checked, Problem, announce, invalid
+from jaxsample._core.report.problems import Checked, Problem, announce, invalid
 from jaxsample._core.scan import scan_steps
 from jaxsample._core.series import as_data
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction, require_like
 from jaxsample._core.trees import any_of, cast_like, num_bytes, one_step
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.control._controllers import Controller
 from jaxsample.control._improve import Plan, improve
 from jaxsample.control._rollouts import System

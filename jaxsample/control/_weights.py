@@ -6,8 +6,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_count, as_real, as_setting
-from jaxsample._core.fusion import short_loop, top_k
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.fusion import short_loop, top_k
+from jaxsample._core.xla.tuned_jit import tuned_jit
 
 # The temperature is sought among this many powers of two, from below the least gap to the best.
 _OCTAVES, _BISECTIONS = 64, 9

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsample._core.arguments import Shape, is_concrete, is_finite, working_dtype
-from jaxsample._core.problems import fault_if, first_fault
+from jaxsample._core.report.problems import fault_if, first_fault
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._arguments import (
     Rule,

@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsample._core.arguments import working_dtype
-from jaxsample._core.fusion import top_k
 from jaxsample._core.platform import on_cpu
-from jaxsample._core.problems import fault_if, first_fault
+from jaxsample._core.report.problems import fault_if, first_fault
 from jaxsample._core.struct import Struct
+from jaxsample._core.xla.fusion import top_k
 from jaxsample.decoding._faults import Fault
 
 GROUPS = 128

@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxsample._core.jitted import broadcasting
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import tree_where
+from jaxsample._core.xla.jitted import broadcasting
 from jaxsample.decoding._blocks import Blocks
 from jaxsample.decoding._filters import Cutoff, Filters
 from jaxsample.decoding._tiles import in_tiles, tile_for_one_pass

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsample._core.arguments import Shape, as_count
-from jaxsample._core.problems import first_fault
+from jaxsample._core.report.problems import first_fault
 from jaxsample._core.struct import Struct, static
 from jaxsample.decoding._adjustments import Adjustments
 from jaxsample.decoding._distribution import Distributions, log_totals

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import Shape
-from jaxsample._core.problems import fault_if
+from jaxsample._core.report.problems import fault_if
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._arguments import Rule, as_row_setting, to_int32, to_rows
 from jaxsample.decoding._faults import Fault

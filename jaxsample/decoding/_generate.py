@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample._core.arguments import Shape, as_count, working_dtype
-from jaxsample._core.functions import TracedFunction, trace_function
 from jaxsample._core.loop import ChunkedLoop
+from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import shapes_as_text
 from jaxsample.decoding._adjustments import AdjustmentOptions, as_adjustments
 from jaxsample.decoding._arguments import (

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.problems import RowChecked
+from jaxsample._core.report.problems import RowChecked
 from jaxsample.decoding._faults import MESSAGES
 
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxsample._core.jitted import broadcasting
-from jaxsample._core.problems import fault_if, first_fault
-from jaxsample._core.sharding import varying
+from jaxsample._core.parallel.sharding import varying
+from jaxsample._core.report.problems import fault_if, first_fault
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import tree_where
+from jaxsample._core.xla.jitted import broadcasting
 from jaxsample.decoding import _rejection, _search
 from jaxsample.decoding._blocks import Blocks
 from jaxsample.decoding._faults import Fault

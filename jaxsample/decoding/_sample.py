@@ -5,8 +5,8 @@ from typing import Unpack
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import working_dtype
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.sharding import Axes, over_rows, row_axes, sharded_like_rows
+from jaxsample._core.parallel.sharding import Axes, over_rows, row_axes, sharded_like_rows
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.decoding._adjustments import AdjustmentOptions, as_adjustments
 from jaxsample.decoding._arguments import as_logits, as_row_keys, from_rows, split_into_rows
 from jaxsample.decoding._draw import LogProbs, Settings, as_report, draw, filtered_log_probs

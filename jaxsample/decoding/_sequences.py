@@ -12,11 +12,11 @@ from jaxtyping import Array, Bool, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import Shape, working_dtype
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import fault_if, first_fault
+from jaxsample._core.report.problems import fault_if, first_fault
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import read_row, write_row
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.decoding._arguments import from_rows, split_into_rows, to_int32, to_rows
 from jaxsample.decoding._draw import Settings, draw
 from jaxsample.decoding._faults import Fault

@@ -15,11 +15,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxsample import random
-from jaxsample._core.fusion import fused_sum_length, matmul, short_loop, stored
+from jaxsample._core.numerics.elementary import matmul
+from jaxsample._core.parallel.sharding import varying
 from jaxsample._core.platform import on_cpu
-from jaxsample._core.sharding import varying
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import count_rows, read_row, take
+from jaxsample._core.xla.fusion import fused_sum_length, materialize, short_loop
 from jaxsample.decoding._blocks import GROUPS, MOST_SORTED, WORD, Blocks, layout
 from jaxsample.decoding._filters import Cutoff, Filters
 from jaxsample.decoding._race import race
@@ -97,7 +98,7 @@ def _above_a_floor(row: Blocks, top_k: Int[Array, ""]) -> Shortlist:
     depth = maxima.shape[1]
     # Written out, as a CPU does not vectorise this sum.
     words = sum(jnp.where(maxima[:, bit] >= floor, _BITS[bit], 0) for bit in range(depth))
-    word, bit, is_block, blocks_fit = _set_bits(stored(jnp.ravel(words)), _MOST_BLOCKS)
+    word, bit, is_block, blocks_fit = _set_bits(materialize(jnp.ravel(words)), _MOST_BLOCKS)
     logits, tokens = row.read((word // GROUPS * depth + bit) * GROUPS + word % GROUPS)
 
     flags = (logits >= floor) & is_block[:, None]

@@ -7,10 +7,10 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxsample import random
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import blank_if, fault_if, first_fault
-from jaxsample._core.sharding import sharded_like_rows
+from jaxsample._core.parallel.sharding import sharded_like_rows
+from jaxsample._core.report.problems import blank_if, fault_if, first_fault
 from jaxsample._core.struct import Struct
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.decoding._arguments import (
     as_logits,
     as_row_keys,

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jaxsample._core.float64 import keeps_float64
+from jaxsample._core.numerics.float64 import keeps_float64
 from jaxsample.diagnostics._quantities import (
     Chains,
     as_draws,

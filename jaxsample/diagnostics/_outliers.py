@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxsample._core.float64 import keeps_float64
+from jaxsample._core.numerics.float64 import keeps_float64
 from jaxsample.diagnostics._quantities import Chains, as_draws, for_each_quantity
 from jaxsample.diagnostics._ranks import pilot_quartiles
 

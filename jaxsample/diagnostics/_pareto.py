@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxsample._core.fusion import top_k
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.fusion import top_k
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.weights._normalize import as_log_weights, shifted
 
 FEWEST_WEIGHTS = 25

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree, Shaped
 
 from jaxsample._core.arguments import as_arrays
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.tuned_jit import tuned_jit
 
 Chains = Float[Array, "chain draw"]
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxsample._core.float64 import keeps_float64
-from jaxsample._core.fusion import matmul
+from jaxsample._core.numerics.elementary import matmul
+from jaxsample._core.numerics.float64 import keeps_float64
 from jaxsample._core.trees import count_rows
 from jaxsample.diagnostics._quantities import (
     Chains,

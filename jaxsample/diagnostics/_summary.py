@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxsample._core.arguments import as_count, require
-from jaxsample._core.float64 import keeps_float64
-from jaxsample._core.names import leaves_of, names_of
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.numerics.float64 import keeps_float64
+from jaxsample._core.report.names import leaves_of, names_of
+from jaxsample._core.report.tables import format_table
 from jaxsample._core.struct import Struct, static
-from jaxsample._core.table import format_table
 from jaxsample._core.trees import count_rows
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diagnostics._dependence import design_effect
 from jaxsample.diagnostics._ess import FEWEST_DRAWS, effective_size, mean_error, tail_ess
 from jaxsample.diagnostics._quantities import (

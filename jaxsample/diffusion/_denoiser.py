@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_arrays, require
-from jaxsample._core.functions import TracedFunction, require_like, trace_function
+from jaxsample._core.tracing.functions import TracedFunction, require_like, trace_function
 from jaxsample._core.trees import one_step
 
 PREDICTIONS = ("noise", "data", "v")

@@ -8,9 +8,9 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_choice, as_key, as_real, as_setting
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.fusion import stored
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.tracing.functions import TracedFunction
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diffusion._denoiser import PREDICTIONS, as_conditions, target_of, trace_denoiser
 from jaxsample.diffusion._schedule import Schedule, as_times, require_schedule
 
@@ -83,13 +83,13 @@ def _leading(values: Array, like: Array) -> Array:
 
 
 def _scales(schedule: Schedule, t: Array, data: Array) -> list[Array]:
-    return [_leading(scale, data).astype(data.dtype) for scale in stored(schedule.scales(t))]
+    return [_leading(scale, data).astype(data.dtype) for scale in materialize(schedule.scales(t))]
 
 
 @tuned_jit()
 def _add_noise(key: Array, schedule: Schedule, data: Array, t: Array) -> tuple[Array, Array]:
     signal, sd = _scales(schedule, t, data)
-    noise = stored(random.normal(key, data.shape, data.dtype))
+    noise = materialize(random.normal(key, data.shape, data.dtype))
     return signal * data + sd * noise, noise
 
 

@@ -22,13 +22,13 @@ from jaxsample._core.arguments import (
     require,
     shape_for,
 )
-from jaxsample._core.functions import TracedFunction
 from jaxsample._core.memory import require_room
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Problem, invalid, raise_if_invalid
+from jaxsample._core.report.problems import Problem, invalid, raise_if_invalid
 from jaxsample._core.scan import scan_steps
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import read_row, write_row
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diffusion._denoiser import PREDICTIONS, as_conditions, trace_denoiser
 from jaxsample.diffusion._schedule import Schedule, require_schedule
 from jaxsample.diffusion._solvers import (

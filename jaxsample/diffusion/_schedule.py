@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_count, as_real, as_setting, is_concrete, require
-from jaxsample._core.elementary import root
+from jaxsample._core.numerics.elementary import safe_sqrt
 from jaxsample._core.struct import Struct
 
 _LONGEST = 10**6
@@ -51,7 +51,7 @@ class Schedule(Struct):
     def scales(self, t: ArrayLike) -> tuple[Array, Array]:
         """What multiplies the data and the noise at times t; NaN for a time out of range."""
         log_alpha_bar = self.at(t)
-        return jnp.exp(log_alpha_bar / 2), root(-jnp.expm1(log_alpha_bar))
+        return jnp.exp(log_alpha_bar / 2), safe_sqrt(-jnp.expm1(log_alpha_bar))
 
     def at(self, t: ArrayLike) -> Array:
         """log alpha_bar at times t."""

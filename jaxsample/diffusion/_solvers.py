@@ -9,10 +9,10 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsample import random
 from jaxsample._core.arguments import as_choice, as_key, as_real, as_setting, is_concrete, require
-from jaxsample._core.elementary import root
-from jaxsample._core.fusion import stored
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.numerics.elementary import safe_sqrt
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diffusion._denoiser import PREDICTIONS, data_from
 from jaxsample.diffusion._schedule import Schedule, as_times, require_schedule
 
@@ -43,7 +43,7 @@ class _Interval(NamedTuple):
         # This signal-to-noise ratio over the next, and 1 minus that, each without cancelling.
         kept = (self.signal * self.next_sd / (self.sd * self.next_signal)) ** 2
         renewed = self.beta / self.sd**2
-        of_x = self.next_sd / self.sd * root(1 - eta**2 + eta**2 * kept)
+        of_x = self.next_sd / self.sd * safe_sqrt(1 - eta**2 + eta**2 * kept)
         return of_x, self.next_signal - of_x * self.signal, eta * self.next_sd * jnp.sqrt(renewed)
 
     def log_snrs(self) -> tuple[Array, Array]:
@@ -115,7 +115,7 @@ class DDPM(Solver):
         of_x, of_data, of_noise = interval.weights(1)
         if self.variance == "beta":
             of_noise = jnp.where(interval.next_sd > 0, jnp.sqrt(interval.beta), 0)
-        return SolverState(_mixed(key, stored((of_x, of_data, of_noise)), state.x, data))
+        return SolverState(_mixed(key, materialize((of_x, of_data, of_noise)), state.x, data))
 
 
 class DDIM(Solver):
@@ -158,7 +158,7 @@ class DPMSolver(Solver):
         has_past = state.last_log_snr > -jnp.inf
         past = jnp.where(has_past, log_snr - state.last_log_snr, 1)
         reach = jnp.where(has_past, next_log_snr - log_snr, 0) / past / 2
-        of_x, of_data, reach = stored((*interval.weights(0)[:2], reach))
+        of_x, of_data, reach = materialize((*interval.weights(0)[:2], reach))
         midway = data + reach * (data - state.last_data)
         return SolverState(of_x * state.x + of_data * midway, data, log_snr)
 
@@ -196,7 +196,7 @@ def advance(
     dtype, next_t = state.x.dtype, jnp.where(next_t < t, next_t, len(schedule))
     beta = -jnp.expm1(schedule.at(t) - schedule.at(next_t))
     scales = (*schedule.scales(t), *schedule.scales(next_t), beta)
-    interval = _Interval(*stored([scale.astype(dtype) for scale in scales]))
+    interval = _Interval(*materialize([scale.astype(dtype) for scale in scales]))
     data = data_from(prediction, output.astype(dtype), state.x, interval.signal, interval.sd)
     if clip is not None:
         # Clipping must not hide a denoiser that overflowed.

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count
-from jaxsample._core.batch_last import vmap_last
 from jaxsample._core.batches import widest_array
-from jaxsample._core.functions import TracedFunction
 from jaxsample._core.platform import on_cpu, tile_rows
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import TracedFunction
+from jaxsample._core.xla.batch_last import vmap_last
 
 _VALUES_IN_CACHE = 2**17
 # A network's matrix products want this many rows, if its widest array then has no more values.

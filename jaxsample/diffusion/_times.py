@@ -6,8 +6,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_choice, as_count, is_concrete, require
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import warn
+from jaxsample._core.report.problems import warn
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diffusion._schedule import Schedule, as_times, require_schedule
 
 SPACINGS = ("log_snr", "time")

@@ -13,9 +13,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsample._core.arguments import Shape, as_key, as_shape
-from jaxsample._core.platform import tuned_jit
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import take
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.direct._discrete import as_logits
 from jaxsample.random._threefry import words
 from jaxsample.weights._shares import Shares

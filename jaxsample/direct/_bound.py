@@ -7,8 +7,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxsample import random
-from jaxsample._core.fusion import top_k
 from jaxsample._core.struct import Struct
+from jaxsample._core.xla.fusion import top_k
 from jaxsample.direct._proposals import Pair, log_ratio, nudge, spread_of
 
 MARGIN = np.log(1.05)

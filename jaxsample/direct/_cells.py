@@ -9,9 +9,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxsample._core.batches import batch_size
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.fusion import stored, top_k
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction
+from jaxsample._core.xla.fusion import materialize, top_k
 
 # Squares of points out to here are finite in float32.
 REACH = 1e18
@@ -42,7 +42,7 @@ class Cells(Struct):
 
     @classmethod
     def between(cls, log_density: TracedFunction, left: Array, right: Array) -> Self:
-        points = stored(_divide(left, right, 4))
+        points = materialize(_divide(left, right, 4))
         logs = _evaluate(log_density, points)
         # A pole counts as zero at its one point; refining then closes in on it.
         is_infinite = (logs[1:4] == np.inf).all(0) & (points[1] < points[3])
@@ -109,7 +109,7 @@ def cut_into_cells(
 
     def split_worst(turn: Array, cells: Cells) -> Cells:
         _, worst = top_k(cells.urgency, num_split)
-        edges = stored(_divide(cells.left[worst], cells.right[worst], _PIECES))
+        edges = materialize(_divide(cells.left[worst], cells.right[worst], _PIECES))
         pieces = Cells.between(log_density, edges[:-1].ravel(), edges[1:].ravel())
         places = jnp.concatenate([worst, num_scanned + turn * added + jnp.arange(added)])
         return jax.tree.map(lambda old, new: old.at[places].set(new), cells, pieces)

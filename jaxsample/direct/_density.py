@@ -19,15 +19,16 @@ from jaxsample._core.arguments import (
     require,
 )
 from jaxsample._core.distributions import as_pair, is_distribution
-from jaxsample._core.float64 import kept_wide, precision_of
-from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
-from jaxsample._core.fusion import stored
-from jaxsample._core.platform import is_bare, tuned_jit
-from jaxsample._core.problems import Checked, any_occurred, doubtful, invalid
-from jaxsample._core.rerun import float64_note, turns_to_float64
-from jaxsample._core.rounding import USE_FLOAT64, coarse_density
+from jaxsample._core.numerics.float64 import kept_wide, precision_of
+from jaxsample._core.numerics.rerun import float64_note, turns_to_float64
+from jaxsample._core.numerics.rounding import USE_FLOAT64, coarse_density
+from jaxsample._core.platform import is_eager
+from jaxsample._core.report.problems import Checked, any_occurred, doubtful, invalid
 from jaxsample._core.struct import static
+from jaxsample._core.tracing.functions import TracedFunction, require_scalar, trace_function
 from jaxsample._core.trees import take
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.direct._alias import AliasTable, build_table
 from jaxsample.direct._cells import REACH, cut_into_cells
 from jaxsample.weights._shares import Shares
@@ -71,7 +72,7 @@ class DensitySampler(Checked):
     @property
     def _wide_reason(self) -> str | None:
         """Under a trace, the table is rounded to float32, which only rounds the draws."""
-        return self.float64_reason if is_bare() else None
+        return self.float64_reason if is_eager() else None
 
     def _facts(self) -> str:
         facts = f"error {self.error:.1e} in probability, log normalizer {self.log_normalizer:.6g}"
@@ -187,7 +188,7 @@ def _sample(sampler: DensitySampler, key: Array, shape: Shape) -> Array:
     cell_key, place_key = random.split(key)
     words = random.bits(cell_key, (2, *shape), np.float32)
     # Stored, or XLA may look it up again for each table that it reads.
-    cell = stored(jnp.maximum(sampler.table.look_up(*words), 0))
+    cell = materialize(jnp.maximum(sampler.table.look_up(*words), 0))
     return _place(sampler, cell, random.uniform(place_key, shape, sampler.left.dtype))
 
 

@@ -11,9 +11,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxsample import random
 from jaxsample._core.arguments import Shape, as_count, as_key, require, shape_for
-from jaxsample._core.compensated import two_sum
-from jaxsample._core.fusion import top_k
-from jaxsample._core.platform import noise_block_size, tuned_jit
+from jaxsample._core.numerics.compensated import two_sum
+from jaxsample._core.platform import noise_block_size
+from jaxsample._core.xla.fusion import top_k
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.weights._normalize import as_log_weights, shifted
 from jaxsample.weights._shares import Shares
 

@@ -22,10 +22,10 @@ from jaxsample._core.arguments import (
     shape_for,
 )
 from jaxsample._core.batches import widest_array
-from jaxsample._core.functions import TracedFunction, trace_function
-from jaxsample._core.fusion import stored
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import tree_where
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._transforms import bits_to_exponential, bits_to_uniform, signed_tail
 
@@ -119,7 +119,7 @@ def _inverse_cdf(
 
     bits = fused_bits(key, (math.prod(shape),), dtype)
     # The generator fuses well only with a function of single numbers.
-    draws = jax.vmap(draw)(bits if widest_array(lower, upper or lower) == 1 else stored(bits))
+    draws = jax.vmap(draw)(bits if widest_array(lower, upper or lower) == 1 else materialize(bits))
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), draws)
 
 

@@ -20,8 +20,8 @@ from jaxsample._core.arguments import (
     require,
     shape_for,
 )
-from jaxsample._core.fusion import matmul
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.numerics.elementary import matmul
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._transforms import bits_to_exponential
 

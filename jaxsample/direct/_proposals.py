@@ -12,12 +12,12 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxsample import random
 from jaxsample._core.distributions import Distribution, as_pair, is_distribution, nan_as_impossible
-from jaxsample._core.fingerprint import literals_of
-from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
-from jaxsample._core.problems import Problem, doubtful
-from jaxsample._core.rounding import imprecise
-from jaxsample._core.sensitivity import is_real, largest_size, roughness
+from jaxsample._core.numerics.rounding import imprecise
+from jaxsample._core.numerics.sensitivity import is_real, largest_size, roughness
+from jaxsample._core.report.problems import Problem, doubtful
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.fingerprint import literals_of
+from jaxsample._core.tracing.functions import TracedFunction, require_scalar, trace_function
 from jaxsample.random._draws import as_fast_distribution, draw_batch
 
 # A density this much lower than the highest seen is taken to have no mass worth a warning.

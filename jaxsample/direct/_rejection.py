@@ -14,11 +14,12 @@ from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, as_real, is_concrete, is_finite, require
 from jaxsample._core.batches import batch_size
 from jaxsample._core.loop import ChunkedLoop
-from jaxsample._core.platform import is_bare, tuned_jit
-from jaxsample._core.problems import Checked, any_occurred, blank_if, invalid, is_invalid
-from jaxsample._core.rerun import float64_note, turns_to_float64
-from jaxsample._core.rounding import coarse_density
+from jaxsample._core.numerics.rerun import float64_note, turns_to_float64
+from jaxsample._core.numerics.rounding import coarse_density
+from jaxsample._core.platform import is_eager
+from jaxsample._core.report.problems import Checked, any_occurred, blank_if, invalid, is_invalid
 from jaxsample._core.struct import static
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.direct._proposals import (
     Pair,
     as_target_and_proposal,
@@ -101,7 +102,7 @@ def rejection(
     most_blocks = min(math.ceil(most / size), _MOST_BLOCKS)
     loop_key, probe_key = random.split(as_key(key))
     job = Job(loop_key, pair, log_bound, np.int32(most_blocks), count, size)
-    job = job if is_bare() else lax.stop_gradient(job)
+    job = job if is_eager() else lax.stop_gradient(job)
 
     with ChunkedLoop(progress=False) as loop:
         # Each attempt, and the pilot, may use the whole allowance.

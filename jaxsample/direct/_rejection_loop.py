@@ -9,10 +9,10 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.running_sum import running_sum
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import count_rows, read_row, write_row
+from jaxsample._core.xla.running_sum import running_sum
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.direct._bound import Bound, find_bound, surely_at_least
 from jaxsample.direct._proposals import Pair, log_ratio
 

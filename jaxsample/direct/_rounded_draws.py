@@ -19,14 +19,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxsample._core.arguments import is_concrete
-from jaxsample._core.dependence import may_vary
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Problem
-from jaxsample._core.rounding import imprecise
-from jaxsample._core.sensitivity import is_real, shifted
+from jaxsample._core.numerics.rounding import imprecise
+from jaxsample._core.numerics.sensitivity import is_real, shifted
+from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.dependence import may_vary
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import count_rows, dimension_of
+from jaxsample._core.xla.tuned_jit import tuned_jit
 
 _FEWEST_WATCHED, _MOST_WATCHED = 1024, 2**14
 _MOST_ON_HOST = 2**15

@@ -10,8 +10,8 @@ from jax.scipy.special import erfc, erfcx, ndtri
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import Shape, as_key, is_positive, require, shape_for
-from jaxsample._core.jitted import broadcasting
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.jitted import broadcasting
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.direct._inversion import as_location_and_scale
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._transforms import signed_tail

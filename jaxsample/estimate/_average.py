@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.problems import Problem
+from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample.direct._rounded_draws import Watched, num_watched
 from jaxsample.estimate._integrand import Integrand
 from jaxsample.estimate._moments import RunningMoments, rounding_error, standard_error

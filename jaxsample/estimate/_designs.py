@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxsample import random
-from jaxsample._core.fusion import stored
+from jaxsample._core.xla.fusion import materialize
 from jaxsample.estimate._average import BlockPlan
 from jaxsample.estimate._stream import block_width
 from jaxsample.qmc import _sobol
@@ -55,7 +55,7 @@ def _plain(key: Array, plan: BlockPlan, block: Array, dim: int, dtype: np.dtype)
 def _antithetic(key: Array, plan: BlockPlan, block: Array, dim: int, dtype: np.dtype) -> Points:
     shape = (dim, plan.replicates, plan.width // 2, 1)
     # Fused into the pairing below, the generator never finishes on JAX 0.10.
-    signed = stored(signed_tail(fused_bits(random.fold_in(key, block), shape, dtype)))
+    signed = materialize(signed_tail(fused_bits(random.fold_in(key, block), shape, dtype)))
     # Drawn from the lower half, and no nearer to 0 than its mirror image can be to 1.
     low = jnp.maximum(jnp.abs(signed) / 2, np.finfo(dtype).epsneg)
     is_mirrored = (signed > 0) == np.array([True, False])

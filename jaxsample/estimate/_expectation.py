@@ -9,13 +9,13 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_key
-from jaxsample._core.devices import MeshLike, as_devices
 from jaxsample._core.distributions import as_pair
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.mesh_calls import takes_mesh
-from jaxsample._core.problems import Problem
-from jaxsample._core.rerun import turns_to_float64
+from jaxsample._core.numerics.rerun import turns_to_float64
+from jaxsample._core.parallel.devices import MeshLike, as_devices
+from jaxsample._core.parallel.mesh_calls import takes_mesh
+from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample.estimate._average import Average, BlockPlan
 from jaxsample.estimate._integrand import as_integrand
 from jaxsample.estimate._moments import RunningMoments

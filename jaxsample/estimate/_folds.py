@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, require
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.tuned_jit import tuned_jit
 
 
 def folds(key: Array, labels: ArrayLike, num_folds: int = 5) -> Array:

@@ -11,14 +11,14 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_flag, as_key, require
-from jaxsample._core.devices import Devices, MeshLike, as_devices
 from jaxsample._core.distributions import is_distribution
-from jaxsample._core.fusion import stored
-from jaxsample._core.mesh_calls import takes_mesh
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.rerun import turns_to_float64
-from jaxsample._core.rounding import coarse_density
+from jaxsample._core.numerics.rerun import turns_to_float64
+from jaxsample._core.numerics.rounding import coarse_density
+from jaxsample._core.parallel.devices import Devices, MeshLike, as_devices
+from jaxsample._core.parallel.mesh_calls import takes_mesh
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS
 from jaxsample.diagnostics._pareto import smooth as smooth_tail
 from jaxsample.direct._proposals import (
@@ -125,7 +125,7 @@ def importance(
             count <= _MOST_STORED, f"smooth and keep_samples store at most {_MOST_STORED:,} draws."
         )
         return with_rounding_checked(
-            *_run_stored(devices.whole(job), devices, smooth, keep_samples)
+            *_run_stored(devices.replicate(job), devices, smooth, keep_samples)
         )
     return with_rounding_checked(*run(job, devices, progress))
 
@@ -198,7 +198,7 @@ class _Importance(Struct):
             count = jnp.where(block == self.num_blocks - 1, last, self.width)
             counted = first_of(self.width, count, state.sums.log_scale.dtype)
         points, *weighted = self.draw(block)
-        values, log_weights = stored(weighted)
+        values, log_weights = materialize(weighted)
         return _State(
             state.sums.add(values, log_weights, counted), first_draws(points, state.draws)
         )
@@ -261,7 +261,7 @@ def _run_stored(
         # Smoothing hides some of the variance, so the raw weights' error stands if it is larger.
         figures = empty.add(values.T, log_weights).figures()
         figures = figures._replace(stderr=jnp.maximum(figures.stderr, raw.figures().stderr))
-    estimate, watched = devices.whole(job.finish(_State(raw, draws), figures))
+    estimate, watched = devices.replicate(job.finish(_State(raw, draws), figures))
     if keep_samples:
         estimate = estimate.replace(samples=points, log_weights=log_weights)
     return estimate, watched

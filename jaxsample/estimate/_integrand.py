@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.arguments import working_dtype
-from jaxsample._core.dependence import may_vary
-from jaxsample._core.functions import TracedFunction, trace_function
-from jaxsample._core.names import Label, named_leaves
+from jaxsample._core.report.names import Label, named_leaves
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.dependence import may_vary
+from jaxsample._core.tracing.functions import TracedFunction, trace_function
 
 
 class Integrand(Struct):

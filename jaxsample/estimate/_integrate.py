@@ -18,13 +18,13 @@ from jaxsample._core.arguments import (
     require,
     shape_for,
 )
-from jaxsample._core.devices import MeshLike, as_devices
-from jaxsample._core.fusion import stored
-from jaxsample._core.mesh_calls import takes_mesh
-from jaxsample._core.problems import Problem, invalid
-from jaxsample._core.rerun import turns_to_float64
-from jaxsample._core.rounding import USE_FLOAT64, imprecise, spacing
+from jaxsample._core.numerics.rerun import turns_to_float64
+from jaxsample._core.numerics.rounding import USE_FLOAT64, imprecise, spacing
+from jaxsample._core.parallel.devices import MeshLike, as_devices
+from jaxsample._core.parallel.mesh_calls import takes_mesh
+from jaxsample._core.report.problems import Problem, invalid
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.xla.fusion import materialize
 from jaxsample.estimate._average import Average, BlockPlan
 from jaxsample.estimate._designs import DESIGNS, REPLICATES, plan_for
 from jaxsample.estimate._integrand import as_integrand
@@ -59,12 +59,14 @@ class _Box(Struct):
         unit = DESIGNS[self.method](key, plan, block, self.lower.size, self.lower.dtype)
         if self.lower.size > 1:
             # Or the generator would run again for each coordinate that f reads.
-            unit = stored(unit)
+            unit = materialize(unit)
         lower, widths = self.lower[..., None], self.widths[..., None]
         points = lower + widths * unit.reshape(*self.lower.shape, -1)
         # Rounding must not land on a bound, where f may have a singularity.
         fixed, start, stop = lax.stop_gradient((points, lower, lower + widths))
-        inside = jnp.clip(fixed, *stored((jnp.nextafter(start, stop), jnp.nextafter(stop, start))))
+        inside = jnp.clip(
+            fixed, *materialize((jnp.nextafter(start, stop), jnp.nextafter(stop, start)))
+        )
         return inside + (points - fixed)
 
     def problems(self, moments: RunningMoments, stderr: Array) -> tuple[Problem, ...]:

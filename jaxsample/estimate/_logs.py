@@ -8,10 +8,10 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxsample._core.arguments import as_real, is_concrete, require
-from jaxsample._core.jitted import broadcasting
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.rounding import spacing
+from jaxsample._core.numerics.rounding import spacing
 from jaxsample._core.struct import Struct
+from jaxsample._core.xla.jitted import broadcasting
+from jaxsample._core.xla.tuned_jit import tuned_jit
 
 
 class Logs(Struct):

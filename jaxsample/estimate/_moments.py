@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxsample._core.compensated import two_sum
-from jaxsample._core.fusion import fused_sum_length, stored
+from jaxsample._core.numerics.compensated import two_sum
 from jaxsample._core.struct import Struct
+from jaxsample._core.xla.fusion import fused_sum_length, materialize
 
 
 class RunningMoments(Struct):
@@ -41,7 +41,9 @@ class RunningMoments(Struct):
             return terms if weights is None else weights * terms
 
         # XLA would fuse short sums into each other, and repeat the first for each term of the next.
-        once = stored if fused_sum_length(values.shape[-1]) == values.shape[-1] else lambda x: x
+        once = (
+            materialize if fused_sum_length(values.shape[-1]) == values.shape[-1] else lambda x: x
+        )
         values = once(values)
         total = values.shape[-1] if weights is None else weights.sum(-1)
         mass = jnp.full(values.shape[:-1], total, values.dtype)

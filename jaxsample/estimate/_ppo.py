@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real, require
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.estimate._logs import as_logs
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.names import named_leaves
-from jaxsample._core.problems import Checked
-from jaxsample._core.rerun import float64_note
+from jaxsample._core.numerics.rerun import float64_note
+from jaxsample._core.report.names import named_leaves
+from jaxsample._core.report.problems import Checked
+from jaxsample._core.report.tables import format_elements
 from jaxsample._core.struct import static
-from jaxsample._core.table import format_elements
 
 
 class Estimate(Checked):

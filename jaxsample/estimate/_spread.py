@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.devices import Devices
+from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.struct import Struct
 
 
@@ -26,7 +26,7 @@ class Spread(Struct):
         return self.job.may_stop_early
 
     def start(self) -> PyTree:
-        return self.devices.once_each(lambda job: job.start(), self.job)
+        return self.devices.once_per_device(lambda job: job.start(), self.job)
 
     def add(self, states: PyTree, block: Array) -> PyTree:
         def add_own(shared: tuple[Any, Array], state: PyTree) -> PyTree:
@@ -35,13 +35,13 @@ class Spread(Struct):
             has_block = (index < self._num_working) & (own < job.num_blocks)
             return lax.cond(has_block, lambda: job.add(state, own), lambda: state)
 
-        return self.devices.once_each(add_own, (self.job, jnp.asarray(block)), states)
+        return self.devices.once_per_device(add_own, (self.job, jnp.asarray(block)), states)
 
     def is_done(self, states: PyTree) -> Array:
         return self.job.is_done(self._combined(states))
 
     def finish(self, states: PyTree) -> Any:
-        return self.devices.whole(self.job.finish(self._combined(states)))
+        return self.devices.replicate(self.job.finish(self._combined(states)))
 
     @property
     def _num_working(self) -> int:
@@ -50,4 +50,4 @@ class Spread(Struct):
         return 1 << count.bit_length() - 1 if self.may_stop_early else count
 
     def _combined(self, states: PyTree) -> PyTree:
-        return self.devices.whole(states.combined())
+        return self.devices.replicate(states.combined())

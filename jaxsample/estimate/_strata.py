@@ -11,13 +11,13 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_choice, as_count, as_key, as_real, require
-from jaxsample._core.devices import MeshLike, as_devices
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.mesh_calls import takes_mesh
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Problem, invalid
-from jaxsample._core.rerun import turns_to_float64
+from jaxsample._core.numerics.rerun import turns_to_float64
+from jaxsample._core.parallel.devices import MeshLike, as_devices
+from jaxsample._core.parallel.mesh_calls import takes_mesh
+from jaxsample._core.report.problems import Problem, invalid
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import TracedFunction
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.direct._rounded_draws import Watched, num_watched
 from jaxsample.estimate._expectation import as_sampler
 from jaxsample.estimate._integrand import Integrand, as_integrand

@@ -11,13 +11,14 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample._core.arguments import as_count, as_real, require
 from jaxsample._core.batches import batch_size
-from jaxsample._core.devices import Devices
-from jaxsample._core.functions import TracedFunction
 from jaxsample._core.loop import ChunkedLoop
-from jaxsample._core.platform import is_bare, tuned_jit
-from jaxsample._core.problems import Problem, doubtful
-from jaxsample._core.rounding import imprecise
+from jaxsample._core.numerics.rounding import imprecise
+from jaxsample._core.parallel.devices import Devices
+from jaxsample._core.platform import is_eager
+from jaxsample._core.report.problems import Problem, doubtful
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.estimate._spread import Spread
 
 _MOST_SAMPLES = 2**40
@@ -117,8 +118,10 @@ def run(job: Job, devices: Devices, progress: bool | None) -> Any:
     if job.num_blocks > _MOST_BLOCKS:
         raise ValueError("num_samples is too large for a function of this size. Run it in parts.")
     if devices.mesh is not None:
-        job = Spread(devices.whole(job), devices)
-    if not is_bare() or (job.num_blocks <= _BLOCKS_IN_ONE_CALL and devices.agreed(not progress)):
+        job = Spread(devices.replicate(job), devices)
+    if not is_eager() or (
+        job.num_blocks <= _BLOCKS_IN_ONE_CALL and devices.min_over_processes(not progress)
+    ):
         return _run_whole(job)
     with ChunkedLoop(progress, devices) as loop:
         loop.plan(job.num_blocks)

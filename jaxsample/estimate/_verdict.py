@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxsample._core.fusion import top_k
-from jaxsample._core.problems import Problem, blank_if, doubtful, invalid, is_invalid
-from jaxsample._core.rounding import USE_FLOAT64, imprecise
+from jaxsample._core.numerics.rounding import USE_FLOAT64, imprecise
+from jaxsample._core.report.problems import Problem, blank_if, doubtful, invalid, is_invalid
+from jaxsample._core.xla.fusion import top_k
 from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS, fit_tail, tail_length
 from jaxsample.estimate._result import Estimate
 

@@ -15,15 +15,15 @@ from jaxtyping import Array, Bool, Float, PyTree
 from jaxsample import random
 from jaxsample._core.arguments import as_arrays, as_count, as_key
 from jaxsample._core.distributions import example_key
-from jaxsample._core.float64 import kept_wide, precision_of, widened
-from jaxsample._core.functions import TracedFunction, trace_function
-from jaxsample._core.mesh_calls import takes_mesh
-from jaxsample._core.names import Label, named_leaves
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Checked, Problem, announce, doubtful, is_invalid
+from jaxsample._core.numerics.float64 import kept_wide, precision_of, widened
+from jaxsample._core.parallel.mesh_calls import takes_mesh
+from jaxsample._core.report.names import Label, named_leaves
+from jaxsample._core.report.problems import Checked, Problem, announce, doubtful, is_invalid
+from jaxsample._core.report.tables import format_elements
 from jaxsample._core.struct import static
-from jaxsample._core.table import format_elements
+from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import cast_like
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.experiments._result import Sweep
 from jaxsample.experiments._sweep import quiet_sweep
 from jaxsample.mcmc import Result

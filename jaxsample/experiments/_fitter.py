@@ -8,14 +8,15 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
-from jaxsample._core.devices import Devices
-from jaxsample._core.functions import TracedFunction
 from jaxsample._core.loop import ChunkedLoop
-from jaxsample._core.platform import is_bare, tuned_jit
-from jaxsample._core.problems import any_occurred, is_invalid
+from jaxsample._core.parallel.devices import Devices
+from jaxsample._core.platform import is_eager
+from jaxsample._core.report.problems import any_occurred, is_invalid
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import TracedFunction
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc import Result
-from jaxsample.mcmc._run import RunPlan
+from jaxsample.mcmc._driver.run import RunPlan
 from jaxsample.mcmc._sample import unsaved_run
 
 
@@ -48,15 +49,15 @@ class Fitter(Struct):
     group_size: int = static()
 
     def fit(self, datasets: PyTree, indices: np.ndarray, loop: ChunkedLoop) -> Fits:
-        """The data sets with these indices. Called bare, it gives NumPy arrays."""
+        """The data sets with these indices. Outside `jit`, it gives NumPy arrays."""
         shape = (self.devices.count, self.group_size)
         count = -(-len(indices) // (shape[0] * shape[1]))
         # The last turn repeats data sets, so that one program serves all.
         turns = np.resize(indices, (count, *shape))
-        if not is_bare():
+        if not is_eager():
             fits = self._fit_groups(datasets, turns.reshape(-1, self.group_size))
             return jax.tree.map(lambda leaf: leaf[: len(indices)], fits)
-        placed, everything = self.devices.whole(self), None
+        placed, everything = self.devices.replicate(self), None
 
         def advance(_: None, start: int, stop: int) -> None:
             nonlocal everything

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.float64 import widened, widening
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Problem
+from jaxsample._core.numerics.float64 import widened, widening
+from jaxsample._core.report.problems import Problem
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import cast_like, one_of, one_step
-from jaxsample.mcmc._job import Job
+from jaxsample._core.xla.tuned_jit import tuned_jit
+from jaxsample.mcmc._driver.job import Job
 from jaxsample.targets._rounding import changed_density, error_of
 from jaxsample.targets._target import trace_precisely
 

@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import is_concrete
-from jaxsample._core.float64 import kept_wide, precision_of
-from jaxsample._core.functions import TracedFunction, evaluate
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Checked, blank_if, is_invalid
-from jaxsample._core.rerun import float64_note
+from jaxsample._core.numerics.float64 import kept_wide, precision_of
+from jaxsample._core.numerics.rerun import float64_note
+from jaxsample._core.report.problems import Checked, blank_if, is_invalid
 from jaxsample._core.struct import static
+from jaxsample._core.tracing.functions import TracedFunction, evaluate
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diagnostics import Summary, summary
 from jaxsample.mcmc import Moments, Result
 from jaxsample.mcmc._tables import unwrapped

@@ -11,23 +11,23 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_arrays, as_count, as_key, is_concrete
 from jaxsample._core.batches import widest_per_example
-from jaxsample._core.devices import Devices, MeshLike, as_devices
-from jaxsample._core.float64 import reason_for_float64, widened, with_enough_precision
-from jaxsample._core.functions import trace_function
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.memory import free_host_memory, free_memory, require_room
-from jaxsample._core.mesh_calls import takes_mesh
-from jaxsample._core.narrowing import require_fit
+from jaxsample._core.numerics.float64 import reason_for_float64, widened, with_enough_precision
+from jaxsample._core.numerics.narrowing import require_fit
 from jaxsample._core.ordered import in_order_of, map_in_order
-from jaxsample._core.platform import is_bare, tile_rows
-from jaxsample._core.problems import warn
+from jaxsample._core.parallel.devices import Devices, MeshLike, as_devices
+from jaxsample._core.parallel.mesh_calls import takes_mesh
+from jaxsample._core.platform import is_eager, tile_rows
+from jaxsample._core.report.problems import warn
+from jaxsample._core.tracing.functions import trace_function
 from jaxsample._core.trees import dimension_of, one_step
 from jaxsample.experiments._fitter import Fitter, write_rows
 from jaxsample.experiments._precision import rounding_of_data
 from jaxsample.experiments._result import Sweep, first_problems
 from jaxsample.mcmc import Kernel
-from jaxsample.mcmc._job import Job, Quantities, Store, set_up
-from jaxsample.mcmc._lengths import FIXED_FACTOR, MOST_STEPS
+from jaxsample.mcmc._driver.job import Job, Quantities, Store, set_up
+from jaxsample.mcmc._driver.lengths import FIXED_FACTOR, MOST_STEPS
 from jaxsample.targets import Target
 from jaxsample.targets._call import is_pandas
 
@@ -124,7 +124,7 @@ def _fit_all(
     given = _stacked(datasets)
     datasets, count = _as_datasets(given)
     order = map_in_order(lambda _: 0, given)
-    if not is_bare() and settings.get("store") == "host":
+    if not is_eager() and settings.get("store") == "host":
         raise TypeError("store='host' needs the host: call sweep outside jit or vmap.")
     example = one_step(datasets)
 
@@ -153,13 +153,13 @@ def _fit_all(
     fitter = Fitter(
         key,
         trace_function("target_for", lambda d: _without_source(job_for(d)), example),
-        **lengths(1 if is_bare() else FIXED_FACTOR),
+        **lengths(1 if is_eager() else FIXED_FACTOR),
         devices=devices,
         num_draws=num_draws,
         group_size=_group_size(job, count, devices),
     )
-    rows = devices.to_host(datasets) if is_bare() else datasets
-    retries = _MOST_RETRIES if is_bare() and None in (num_warmup, thin) else 0
+    rows = devices.to_host(datasets) if is_eager() else datasets
+    retries = _MOST_RETRIES if is_eager() and None in (num_warmup, thin) else 0
     with ChunkedLoop(progress, devices) as loop:
         fits = fitter.fit(rows, np.arange(count), loop)
         rounding = rounding_of_data(job_of, given, example, fits.ends)
@@ -254,5 +254,5 @@ def _require_room(job: Job, count: int, num_draws: int, devices: Devices) -> Non
             f"The draws of {count:,} data sets",
             2 * count * job.num_chains * num_draws * job.bytes_per_draw,
             "Store less with keep= or store=, or lower num_draws.",
-            lambda: devices.agreed(room()),
+            lambda: devices.min_over_processes(room()),
         )

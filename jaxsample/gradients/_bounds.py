@@ -15,9 +15,9 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.arguments import Shape, as_key, working_dtype
-from jaxsample._core.functions import TracedFunction, as_pytree_function
-from jaxsample._core.jitted import broadcasting
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.tracing.functions import TracedFunction, as_pytree_function
+from jaxsample._core.xla.jitted import broadcasting
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.gradients._estimators import (
     Estimator,
     Integrand,

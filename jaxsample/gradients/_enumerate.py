@@ -9,8 +9,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.distributions import example_key
-from jaxsample._core.functions import TracedFunction, trace_function
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.tracing.functions import TracedFunction, trace_function
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.gradients._estimators import Estimator, Integrand
 from jaxsample.gradients._repeat import sum_for_indices
 
@@ -44,12 +44,12 @@ class Enumerate(Estimator):
             draw = jax.nn.one_hot(chosen, len(values)) if latent.is_one_hot else chosen
             draw = draw.astype(like.dtype)
             if (probs := latent.given_probs()) is not None:
-                # Through logarithms, a probability of 0 would lose its slope.
+                # Through logarithms, a probability of 0 would lose its derivative.
                 own = jnp.take_along_axis(probs, chosen[..., None], -1)
                 weight = own.reshape(*examples, -1).prod(-1)
             else:
                 weight = jnp.exp(latent.log_prob(draw, examples))
-                # f may have no slope at an impossible outcome, so a possible one stands in.
+                # f may have no derivative at an impossible outcome, so a possible one stands in.
                 is_out = (weight == 0).reshape(examples + (1,) * (draw.ndim - len(examples)))
                 draw = jnp.where(is_out, jax.lax.stop_gradient(latent.sample(key)), draw)
             return jax.tree.map(

@@ -11,10 +11,10 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample._core.arguments import Shape, as_arrays, as_count, as_flag, as_setting
 from jaxsample._core.distributions import example_key
-from jaxsample._core.functions import TracedFunction, trace_function
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import warn
+from jaxsample._core.report.problems import warn
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import TracedFunction, trace_function
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.gradients._jumps import Dependence, dependences
 from jaxsample.gradients._latent import Latent
 from jaxsample.gradients._relaxed import gumbel_rao, gumbel_softmax, reinmax
@@ -40,10 +40,10 @@ class Integrand(Struct):
         return values.shape if self.per_example else ()
 
     def jumps(self) -> bool:
-        """Whether it is sure to, so that the slope at a draw misses a part of the gradient."""
+        """Whether it is sure to, so that the derivative at a draw misses a part of the gradient."""
         draw = jax.eval_shape(lambda key: self.latent.sample(key), example_key())
         found = dependences(trace_function(self.name, self, draw))
-        # Beside a slope, a step may only be a penalty for leaving the support.
+        # Beside a derivative, a step may only be a penalty for leaving the support.
         sure = {Dependence.PIECEWISE_CONSTANT} | (
             {Dependence.JUMPS} if self.latent.is_unbounded else set()
         )

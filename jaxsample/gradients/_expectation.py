@@ -8,8 +8,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count, as_flag, as_key
-from jaxsample._core.functions import TracedFunction, as_pytree_function
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.tracing.functions import TracedFunction, as_pytree_function
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.gradients._estimators import Estimator, Integrand, Pathwise, choose
 from jaxsample.gradients._latent import Latent
 from jaxsample.gradients._repeat import for_keys

@@ -7,9 +7,9 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsample import random
 from jaxsample._core.arguments import Shape, as_key, as_real, require, shape_for
-from jaxsample._core.fusion import stored
-from jaxsample._core.jitted import broadcasting
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.jitted import broadcasting
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.gradients._arguments import draws_shape, own_dtype
 
 
@@ -83,7 +83,7 @@ _offsets.defjvps(broadcasting(lambda change, offsets, *_: offsets * (change / 2)
 def _multivariate_gaussian(
     key: Array, mean: Array, cholesky: Array, shape: Shape, dtype: np.dtype
 ) -> tuple[Array, Array]:
-    noise = stored(random.normal(key, shape, jnp.result_type(mean, cholesky)))
+    noise = materialize(random.normal(key, shape, jnp.result_type(mean, cholesky)))
     offsets = jnp.einsum("...ij,...j->...i", jnp.tril(cholesky), noise, precision="highest")
     is_triangular = (jnp.triu(cholesky, 1) == 0).all((-2, -1))
     draws = mean + offsets + jnp.where(is_triangular, 0, jnp.nan)[..., None]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jaxsample._core.functions import TracedFunction
+from jaxsample._core.tracing.functions import TracedFunction
 
 _CALLS = ("checkpoint", "closed_call", "jit", "remat2")
 _ROUNDINGS = ("ceil", "floor", "round", "sign")

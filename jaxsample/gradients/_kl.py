@@ -5,7 +5,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real, require, shape_for
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.gradients._arguments import BAD_LOGITS, as_classes, as_last_axis
 from jaxsample.weights._normalize import log_softmax
 
@@ -70,5 +70,5 @@ def _categorical_kl(logits: Array, prior_logits: Array, axis: int) -> Array:
     is_impossible = ((own > -jnp.inf) & (prior == -jnp.inf)).any(axis)
     log_ratios = jnp.where((own == -jnp.inf) | (prior == -jnp.inf), 0, own - prior)
     total = (jnp.exp(own) * log_ratios).sum(axis)
-    # Rounding may leave it below zero; its slope is right all the same.
+    # Rounding may leave it below zero; its derivative is right all the same.
     return jnp.where(is_impossible, jnp.inf, total - lax.stop_gradient(jnp.minimum(total, 0)))

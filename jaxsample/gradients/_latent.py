@@ -11,8 +11,8 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import Shape, shape_for, working_dtype
 from jaxsample._core.distributions import as_pair
-from jaxsample._core.jitted import broadcasting
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.xla.jitted import broadcasting
 from jaxsample.gradients._arguments import own_dtype
 from jaxsample.gradients._one_hot import OneHot
 
@@ -68,7 +68,7 @@ class Latent(Struct):
         support = getattr(self.base, "support", None) if is_numpyro(self.base) else None
         if support is None or support.is_discrete:
             return self.sum_within(jnp.asarray(log_prob(draw)), examples)
-        # Outside the support the density's slope may be NaN, so it is taken elsewhere.
+        # Outside the support the density's derivative may be NaN, so it is taken elsewhere.
         is_inside = support(draw)
         mask = is_inside.reshape(is_inside.shape + (1,) * support.event_dim)
         terms = self.base.log_prob(jnp.where(mask, draw, support.feasible_like(draw)))
@@ -223,7 +223,7 @@ def _has_kink(node: Any) -> bool:
 
 
 def _unkinked(node: Any) -> Any:
-    """NumPyro's log probability has the wrong slope at a logit of exactly 0, a common start."""
+    """NumPyro's log probability has the wrong derivative at a logit of 0, a common start."""
     if _has_kink(node):
         node = copy.copy(node)
         node.logits = node.logits + jnp.where(node.logits == 0, 1e-30, 0)

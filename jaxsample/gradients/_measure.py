@@ -12,13 +12,13 @@ from jaxtyping import Array, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_arrays, as_count, as_key
-from jaxsample._core.functions import TracedFunction, as_pytree_function
-from jaxsample._core.names import named_leaves
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Checked, announce, invalid
+from jaxsample._core.report.names import named_leaves
+from jaxsample._core.report.problems import Checked, announce, invalid
+from jaxsample._core.report.tables import format_elements
 from jaxsample._core.struct import static
-from jaxsample._core.table import format_elements
+from jaxsample._core.tracing.functions import TracedFunction, as_pytree_function
 from jaxsample._core.trees import all_finite
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.gradients._repeat import even_batches
 from jaxsample.random._draws import draw_batch, trace_sampler
 

@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsample import random
 from jaxsample._core.arguments import Shape, as_count, as_flag, as_key, as_real, require
-from jaxsample._core.fusion import stored
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.gradients._arguments import (
     BAD_LOGITS,
     as_classes,
@@ -26,7 +26,7 @@ from jaxsample.gradients._softmax import (
     one_hot_of_best,
     softmax,
     straight_through,
-    zero_with_slope,
+    zero_with_tangent,
 )
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._transforms import bits_to_logistic
@@ -173,8 +173,8 @@ def _reinmax(
 ) -> Array:
     hard = one_hot_of_best(_perturbed(key, logits, shape), axis)
     midway = lax.stop_gradient((hard + softmax(logits, temperature, axis)) / 2)
-    # A softmax whose value is `midway`, and whose slope is taken there.
-    tilted = midway * jnp.exp(zero_with_slope(logits))
+    # A softmax whose value is `midway`, and whose derivative is taken there.
+    tilted = midway * jnp.exp(zero_with_tangent(logits))
     tilted = tilted / tilted.sum(axis, keepdims=True)
     return straight_through(hard, 2 * tilted - jnp.exp(log_softmax(logits, axis)) / 2)
 
@@ -184,12 +184,12 @@ def _gumbel_rao(
 ) -> Array:
     key, inner_key = random.split(key)
     hard = one_hot_of_best(_perturbed(key, logits, shape), axis)
-    noise = stored(random.gumbel(inner_key, draws_shape(num_inner, shape), logits.dtype))
+    noise = materialize(random.gumbel(inner_key, draws_shape(num_inner, shape), logits.dtype))
     # Given the winner, its score is a standard Gumbel, and the others are Gumbels cut off there.
     best = (hard * noise).sum(axis, keepdims=True)
     free = lax.stop_gradient(log_softmax(logits, axis)) + noise
     scores = jnp.where(hard == 1, best, -jnp.logaddexp(-free, -best))
-    soft = softmax(scores + zero_with_slope(logits), temperature, axis)
+    soft = softmax(scores + zero_with_tangent(logits), temperature, axis)
     return straight_through(hard, soft.mean(0))
 
 

@@ -10,10 +10,10 @@ from jaxtyping import Array, PyTree
 
 from jaxsample import random
 from jaxsample._core.batches import widest_array
-from jaxsample._core.compensated import two_sum
-from jaxsample._core.functions import TracedFunction
 from jaxsample._core.memory import require_room
+from jaxsample._core.numerics.compensated import two_sum
 from jaxsample._core.platform import tile_rows
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import num_bytes
 from jaxsample.random._draws import draw_batch
 

@@ -9,8 +9,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from jaxsample._core.fusion import stored
-from jaxsample._core.jitted import broadcasting
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.jitted import broadcasting
 from jaxsample.weights._normalize import shifted
 
 # Colder than this is an argmax. The gradient's 1 / temperature**2 would overflow.
@@ -21,7 +21,7 @@ _COLDEST = 1e-15
 def softmax(scores: Array, temperature: Array | float, axis: int) -> Array:
     """softmax(scores / temperature): exactly one-hot at 0, and all NaN in a row that is bad."""
     # Computed twice, the best might round away from the largest, which a low temperature magnifies.
-    scores = stored(scores)
+    scores = materialize(scores)
     relative, is_cold = shifted(scores, axis), is_frozen(temperature)
     best = lax.cond(
         jnp.any(is_cold), lambda: _first_best(scores, axis), lambda: _places(scores, axis, 1)
@@ -41,7 +41,7 @@ def _softmax_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Arr
         logs = jnp.log(jnp.where(shares > 0, shares, 1))
         change -= logs * jnp.asarray(of_temperature, shares.dtype)
     change -= (shares * change).sum(axis, keepdims=True)
-    # A class with no share passes nothing back, not even the infinite slope of its logarithm.
+    # A class with no share passes nothing back, not even the infinite derivative of its logarithm.
     return shares, shares * inverse(temperature, shares.dtype) * jnp.where(shares == 0, 0, change)
 
 
@@ -50,7 +50,7 @@ softmax.defjvp(_softmax_jvp, symbolic_zeros=True)
 
 def one_hot_of_best(scores: Array, axis: int) -> Array:
     # Computed twice, they might round differently, and none would equal the largest.
-    scores = stored(lax.stop_gradient(scores))
+    scores = materialize(lax.stop_gradient(scores))
     return (_places(scores, axis) == _first_best(scores, axis)).astype(scores.dtype)
 
 
@@ -59,7 +59,7 @@ def straight_through(hard: Array, soft: Array) -> Array:
     return hard + (soft - lax.stop_gradient(soft))
 
 
-def zero_with_slope(logits: Array) -> Array:
+def zero_with_tangent(logits: Array) -> Array:
     """Zero, with the gradient of the finite logits."""
     finite = jnp.where(logits == -jnp.inf, 0, logits)
     return finite - lax.stop_gradient(finite)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.batch_last import over_last_axis
-from jaxsample._core.fast_functions import with_fast_logaddexp
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.xla.batch_last import over_last_axis
+from jaxsample._core.xla.fast_functions import with_fast_logaddexp
 from jaxsample.targets._reference import Tempered
 
 

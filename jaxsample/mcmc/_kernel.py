@@ -10,14 +10,15 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxsample._core.arguments import as_key
 from jaxsample._core.distributions import nan_as_impossible
-from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
-from jaxsample._core.fusion import stored
-from jaxsample._core.platform import default_num_chains, tuned_jit
-from jaxsample._core.problems import Problem
+from jaxsample._core.platform import default_num_chains
+from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction, require_scalar, trace_function
 from jaxsample._core.trees import one_of, tree_where
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._conditional import over_chains
-from jaxsample.mcmc._stragglers import restart_stragglers
+from jaxsample.mcmc._tuning.stragglers import restart_stragglers
 from jaxsample.targets import Target
 
 LogDensity = Callable[[PyTree], Array]
@@ -174,7 +175,7 @@ def accept_or_reject(
     """The Metropolis rule: each chain's next state, and its probability of accepting."""
     acceptance = jnp.exp(jnp.minimum(nan_as_impossible(log_ratio), 0))
     # Or XLA evaluates the density again for every coordinate.
-    acceptance = stored(acceptance)
+    acceptance = materialize(acceptance)
     accepted = uniform < acceptance
     return tree_where(accepted, proposal, state), acceptance
 

@@ -8,18 +8,18 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count, is_concrete
-from jaxsample._core.devices import is_readable
-from jaxsample._core.float64 import kept_wide, precision_of
-from jaxsample._core.problems import Checked
-from jaxsample._core.rerun import float64_note
+from jaxsample._core.numerics.float64 import kept_wide, precision_of
+from jaxsample._core.numerics.rerun import float64_note
+from jaxsample._core.parallel.devices import is_readable
+from jaxsample._core.report.problems import Checked
 from jaxsample._core.struct import static
 from jaxsample._core.trees import dimension_of
 from jaxsample.diagnostics import Summary
 from jaxsample.mcmc._arviz import to_arviz
-from jaxsample.mcmc._moments import Moments
-from jaxsample.mcmc._superchains import superchains_of
+from jaxsample.mcmc._checks.superchains import superchains_of
+from jaxsample.mcmc._checks.verdict import MOST_DIVERGENT_SHARE
+from jaxsample.mcmc._driver.moments import Moments
 from jaxsample.mcmc._tables import summary_of, unwrapped
-from jaxsample.mcmc._verdict import MOST_DIVERGENT_SHARE
 from jaxsample.targets._numpyro import Model
 
 _MOST_PRINTED = 12

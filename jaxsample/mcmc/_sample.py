@@ -6,20 +6,20 @@ from typing import Any
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count, as_key
-from jaxsample._core.devices import MeshLike, as_devices
-from jaxsample._core.float64 import with_enough_precision
 from jaxsample._core.loop import ChunkedLoop
-from jaxsample._core.mesh_calls import takes_mesh
-from jaxsample._core.platform import is_bare
-from jaxsample._core.problems import announce
-from jaxsample.mcmc._far_tails import with_tails_drawn_in
-from jaxsample.mcmc._job import Job, Quantities, Store, set_up
+from jaxsample._core.numerics.float64 import with_enough_precision
+from jaxsample._core.parallel.devices import MeshLike, as_devices
+from jaxsample._core.parallel.mesh_calls import takes_mesh
+from jaxsample._core.platform import is_eager
+from jaxsample._core.report.problems import announce
+from jaxsample.mcmc._driver.job import Job, Quantities, Store, set_up
+from jaxsample.mcmc._driver.lengths import Lengths, plan_lengths, run_for
+from jaxsample.mcmc._driver.run import DeviceRun, Run
+from jaxsample.mcmc._driver.saved_run import SavedRun, SaveSchedule
+from jaxsample.mcmc._driver.streamed_run import StreamedRun
 from jaxsample.mcmc._kernel import Kernel
-from jaxsample.mcmc._lengths import Lengths, plan_lengths, run_for
 from jaxsample.mcmc._result import Result
-from jaxsample.mcmc._run import DeviceRun, Run
-from jaxsample.mcmc._saved_run import SavedRun, SaveSchedule
-from jaxsample.mcmc._streamed_run import StreamedRun
+from jaxsample.mcmc._tuning.far_tails import with_tails_drawn_in
 from jaxsample.targets._resolve import without_circles
 
 
@@ -87,7 +87,7 @@ def sample(
         SamplingWarning: the result is doubtful, and `ok` is false.
     """
     key, thin, devices = as_key(key), as_count("thin", thin), as_devices(mesh)
-    if not is_bare() and (checkpoint is not None or store == "host"):
+    if not is_eager() and (checkpoint is not None or store == "host"):
         raise TypeError(
             "checkpoint and store='host' need the host: call sample outside jit or vmap."
         )

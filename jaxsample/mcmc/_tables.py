@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.names import leaves_of, named_leaves, names_of
-from jaxsample._core.platform import largest_intermediate, tuned_jit
+from jaxsample._core.platform import largest_intermediate
+from jaxsample._core.report.names import leaves_of, named_leaves, names_of
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diagnostics import Summary, summary
 from jaxsample.diagnostics._quantities import stack
 from jaxsample.targets._supports import wrapped

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from jaxsample._core.problems import Checked
+from jaxsample._core.report.problems import Checked
 from jaxsample.mcmc import Result
 from jaxsample.plot._axes import NOT_OK
 from jaxsample.plot._quantities import (

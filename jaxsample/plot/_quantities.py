@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxsample._core.arguments import is_concrete
-from jaxsample._core.devices import is_readable
-from jaxsample._core.names import named_leaves
+from jaxsample._core.parallel.devices import is_readable
+from jaxsample._core.report.names import named_leaves
 
 Names = str | Sequence[str] | None
 

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, UInt32
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, as_wide_dtype
-from jaxsample._core.fusion import stored
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 
 MOST_DIMENSIONS = 21_201
 MOST_POINTS = 2**31
@@ -64,13 +64,13 @@ def digits_of(
     """Points' digits, first digit lowest. Those of `a ^ b` are those of `a`, xor those of `b`."""
     gray = index ^ (index >> 1)
     is_set = (gray >> np.arange(_BITS, dtype=np.uint32)[:, None]) & 1
-    return stored(
+    return materialize(
         lax.reduce(table[:, :, None] * is_set[:, None], np.uint32(0), lax.bitwise_xor, (0,))
     )
 
 
 def scramble_seeds(key: Array, shape: tuple[int, ...]) -> UInt32[Array, "round 2 ..."]:
-    return stored(random.bits(key, (_SCRAMBLE_ROUNDS, 2, *shape), np.float32))
+    return materialize(random.bits(key, (_SCRAMBLE_ROUNDS, 2, *shape), np.float32))
 
 
 def scrambled_points(digits: Array, seeds: Array, dtype: np.dtype) -> Float[Array, "..."]:
@@ -94,13 +94,13 @@ def _sobol(key: Array | None, table: Any, count: int, dtype: np.dtype) -> Array:
     within = digits_of(table, lax.iota(np.uint32, run)).T
     # Some points side by side in each line, since a line of a few dimensions does not vectorise.
     side = min(run, 32 if dim < 64 else 1)
-    starts, within = stored((jnp.tile(starts, side)[:, None], within.reshape(-1, side * dim)))
+    starts, within = materialize((jnp.tile(starts, side)[:, None], within.reshape(-1, side * dim)))
     digits = starts ^ within
     if key is None:
         points = jnp.minimum(_reversed(digits).astype(dtype) * 2.0**-32, 1 - np.finfo(dtype).epsneg)
     else:
         points = scrambled_points(
-            digits, stored(jnp.tile(scramble_seeds(key, (dim,)), side)), dtype
+            digits, materialize(jnp.tile(scramble_seeds(key, (dim,)), side)), dtype
         )
     return points.reshape(-1, dim)[:count]
 

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, UInt32
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, as_wide_dtype
-from jaxsample._core.fusion import stored
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._discrete import high_word
 
@@ -76,7 +76,7 @@ def grid_points(
         for axis, size in enumerate(cells)
         if size > 1
     ]
-    lines = stored(jnp.stack([0 * index, *along]))
+    lines = materialize(jnp.stack([0 * index, *along]))
     sizes = np.array(cells).reshape(-1, *[1] * (noise.ndim - 1))
     line_of_axis = np.cumsum(sizes > 1) * (sizes.ravel() > 1)
     return _inside(lines[line_of_axis].reshape(*sizes.shape[:-1], -1), sizes, noise)
@@ -134,7 +134,7 @@ def _shuffled(key: Array, index: Array, count: int, shape: tuple[int, ...]) -> A
     )
     salts = random.bits(salt_key, (_SHUFFLE_ROUNDS, 2, *shape, 1), np.float32)
 
-    pivots, salts = stored((pivots, salts))
+    pivots, salts = materialize((pivots, salts))
 
     def partner(pivot: Array, x: Array) -> Array:
         return pivot - x + jnp.where(pivot < x, np.uint32(count), 0)

@@ -11,8 +11,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_key, as_shape, working_dtype
-from jaxsample._core.fusion import stored
-from jaxsample._core.platform import on_cpu, tuned_jit
+from jaxsample._core.platform import on_cpu
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.random._threefry import IMPLEMENTATION, encrypt, is_fused, require_countable, words
 
 # Below this many words, storing them costs more than the generator does.
@@ -82,8 +83,8 @@ def noise_from_bits(
     pairs = _side_by_side(*words(key, (num_rows, _ROW // 2)))
     if is_large:
         # A little slower, but it touches no second array.
-        return stored(transform(pairs)).reshape(shape)
-    return transform(stored(pairs).ravel()[:size].reshape(shape))
+        return materialize(transform(pairs)).reshape(shape)
+    return transform(materialize(pairs).ravel()[:size].reshape(shape))
 
 
 @tuned_jit(static_argnums=(1, 2))

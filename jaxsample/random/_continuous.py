@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxsample._core.arguments import as_key, as_shape, working_dtype
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.random._bits import noise_from_bits
 from jaxsample.random._transforms import (
     bits_to_exponential,

@@ -16,8 +16,8 @@ from jax.extend.random import define_prng_impl
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.distributions import Distribution, as_distribution, example_key
-from jaxsample._core.functions import TracedFunction, as_pytree_function, trace_function
-from jaxsample._core.fusion import stored
+from jaxsample._core.tracing.functions import TracedFunction, as_pytree_function, trace_function
+from jaxsample._core.xla.fusion import materialize
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._threefry import FUSED_TAG, IMPLEMENTATION, encrypt, words
 
@@ -45,14 +45,14 @@ def draw_batch(
     sample: Callable[..., PyTree], key: Array, size: int, *batches: PyTree, axis: int = 0
 ) -> PyTree:
     """`size` independent draws along `axis`, each `sample(key, *its part of each batch)`."""
-    return stored(
+    return materialize(
         jax.vmap(sample, (0, *[axis] * len(batches)), axis)(neighbouring_keys(key, size), *batches)
     )
 
 
 def neighbouring_keys(key: Array, size: int) -> Array:
     """A cipher's neighbouring keys are as unrelated as any, and cost nothing to make."""
-    high, low = stored(encrypt(key, jnp.zeros((), np.uint32)))
+    high, low = materialize(encrypt(key, jnp.zeros((), np.uint32)))
     data = jnp.stack(jnp.broadcast_arrays(high, low + lax.iota(np.uint32, size)), -1)
     return jax.random.wrap_key_data(data, impl=IMPLEMENTATION)
 
@@ -65,14 +65,16 @@ def _fused() -> Any:
     def random_bits(data: Array, width: int, shape: tuple[int, ...]) -> Array:
         bits = fused_bits(as_key(data), tuple(shape), np.dtype(f"uint{width}"))
         # Stored, as the user's code may slice them, and XLA would redo the rounds for each slice.
-        return stored(bits.astype(f"uint{width}"))
+        return materialize(bits.astype(f"uint{width}"))
 
     return define_prng_impl(
         key_shape=(2,),
         seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl=IMPLEMENTATION)),
-        split=lambda data, shape: jnp.stack(stored(words(as_key(data), tuple(shape))), -1),
+        split=lambda data, shape: jnp.stack(materialize(words(as_key(data), tuple(shape))), -1),
         random_bits=random_bits,
-        fold_in=lambda data, index: jnp.stack(stored(encrypt(as_key(data), jnp.uint32(index)))),
+        fold_in=lambda data, index: jnp.stack(
+            materialize(encrypt(as_key(data), jnp.uint32(index)))
+        ),
         name="jaxsample_threefry",
         tag=FUSED_TAG,
     )

@@ -10,7 +10,7 @@ from jax import lax
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, Shaped, UInt
 
-from jaxsample._core.elementary import log, normal_size
+from jaxsample._core.numerics.elementary import half_normal_quantile, log
 from jaxsample._core.platform import on_cpu
 
 
@@ -31,7 +31,7 @@ def bits_to_normal(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:
     tail = jnp.minimum(jnp.abs(signed), 1 - np.finfo(signed.dtype).epsneg)
     if tail.dtype == np.float64:
         return jnp.copysign(ndtri(tail / 2), signed)
-    return jnp.copysign(normal_size(1 - tail, tail), signed)
+    return jnp.copysign(half_normal_quantile(1 - tail, tail), signed)
 
 
 def bits_to_exponential(bits: UInt[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jaxsample._core.problems import RowChecked
+from jaxsample._core.report.problems import RowChecked
 from jaxsample._core.struct import Struct
 from jaxsample.robotics._clusters import Clusters, clusters
 

@@ -8,12 +8,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxsample import weights
 from jaxsample._core.arguments import as_count, as_setting, is_concrete
-from jaxsample._core.elementary import wrap
-from jaxsample._core.fusion import matmul, stored
-from jaxsample._core.platform import on_cpu, tuned_jit
+from jaxsample._core.numerics.elementary import matmul, wrap
+from jaxsample._core.platform import on_cpu
+from jaxsample._core.report.tables import format_table
 from jaxsample._core.struct import Struct
-from jaxsample._core.table import format_table
 from jaxsample._core.trees import take
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.robotics._gaussian import PoseGaussian, as_weighted_poses, moments_of, offsets_from
 
 CELL_SIZE = 0.5
@@ -74,7 +75,9 @@ def cell_totals(cloud: Float[Array, "3 n"], shares: Float[Array, " n"], cell_siz
         for place, factor in zip(places, _HASH_FACTORS, strict=True)
     )
     num_bits = min(len(shares).bit_length() + 1, 30)
-    slots = stored((((mixed ^ mixed >> 15) * _HASH_FACTORS[0]) >> (32 - num_bits)).astype(np.int32))
+    slots = materialize(
+        (((mixed ^ mixed >> 15) * _HASH_FACTORS[0]) >> (32 - num_bits)).astype(np.int32)
+    )
     totals = jnp.zeros(2**num_bits, shares.dtype)
     if on_cpu():
         return take(totals.at[slots].add(shares, mode="promise_in_bounds"), slots)
@@ -100,7 +103,7 @@ def densest_cluster(
         offsets = offsets_from(gaussian.mean, cloud)
         precision = _inverse(gaussian.covariance + least)
         members |= (offsets * matmul(precision, offsets)).sum(0) <= _REACH**2
-        own = stored(jnp.where(members, shares, 0))
+        own = materialize(jnp.where(members, shares, 0))
         return turn + 1, moments_of(cloud, own / own.sum()), own.sum(), total, members
 
     def is_growing(carry: tuple) -> Array:

@@ -10,12 +10,12 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxsample import weights
 from jaxsample._core.arguments import as_count, as_flag, as_real, as_setting, is_finite, require
-from jaxsample._core.elementary import cos, sin, wrap
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.fusion import matmul
-from jaxsample._core.jitted import broadcasting
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.numerics.elementary import matmul, wrap
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction
+from jaxsample._core.xla.jitted import broadcasting
+from jaxsample._core.xla.tuned_jit import tuned_jit
+from jaxsample._core.xla.vectorised import cos, sin
 from jaxsample.robotics._motion import Motion, as_controls, trace_motion
 from jaxsample.robotics._poses import as_pose, as_poses, require_near_origin
 
@@ -149,8 +149,8 @@ def _linearize(
         def moved(pose: Array, noise: Array) -> tuple[Array, Array]:
             return (jnp.stack(change(pose, control, noise)),) * 2
 
-        slopes, offset = jax.jacfwd(moved, (0, 1), has_aux=True)(start + now.mean, silence)
-        by_pose, by_noise = jnp.eye(3, dtype=dtype) + slopes[0], slopes[1]
+        jacobians, offset = jax.jacfwd(moved, (0, 1), has_aux=True)(start + now.mean, silence)
+        by_pose, by_noise = jnp.eye(3, dtype=dtype) + jacobians[0], jacobians[1]
         spread = matmul(matmul(by_pose, now.covariance), by_pose.T) + matmul(by_noise, by_noise.T)
         after = PoseGaussian(now.mean + offset, (spread + spread.T) / 2)
         return after, after

@@ -9,10 +9,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxsample import random
 from jaxsample._core.arguments import as_real, as_setting, require
-from jaxsample._core.fusion import stored
-from jaxsample._core.platform import tuned_jit
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import take
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.robotics._poses import as_pose, compose, inverse, require_near_origin
 from jaxsample.robotics._sensor import Sensor
 
@@ -139,7 +139,7 @@ class LikelihoodField(Sensor):
         x, y, _ = self._ends_on_robot(ranges)
         column, row, heading = self._on_grid(pose)
         # Stored, or each would be worked out again for every pair of a beam and a particle.
-        x, y, column, row, c, s = stored(
+        x, y, column, row, c, s = materialize(
             (
                 x / self.resolution,
                 y / self.resolution,

@@ -17,13 +17,13 @@ from jaxsample._core.arguments import (
     require,
     working_dtype,
 )
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.fusion import stored
 from jaxsample._core.memory import require_room
-from jaxsample._core.platform import tuned_jit
 from jaxsample._core.series import as_data
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import one_step
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.random._draws import draw_batch
 from jaxsample.robotics._belief import Belief, Fix, first_belief
 from jaxsample.robotics._clusters import CELL_SIZE
@@ -147,5 +147,5 @@ def _anywhere(key: Array, random_pose: TracedFunction, cell_size: ArrayLike, siz
 
 @tuned_jit(runs_briefly=True, static_argnums=4)
 def _around(key: Array, start: Array, sds: Array, cell_size: ArrayLike, size: int) -> Belief:
-    poses = start + sds * stored(random.normal(key, (size, 3)))
+    poses = start + sds * materialize(random.normal(key, (size, 3)))
     return first_belief(poses.T.astype(working_dtype(float)), 0, cell_size)

@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real, as_setting, is_finite, require
-from jaxsample._core.elementary import root, sinc, wrap
-from jaxsample._core.functions import TracedFunction, trace_function
+from jaxsample._core.numerics.elementary import safe_sqrt, sinc, wrap
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction, trace_function
 
 Change = tuple[Array, Array, Array]
 
@@ -56,7 +56,7 @@ class ArcMotion(Motion):
 
     def change(self, pose: Array, control: Array, noise: Array) -> Change:
         distance, turn = control
-        turn += self.heading_noise * root(jnp.abs(distance)) * noise[0]
+        turn += self.heading_noise * safe_sqrt(jnp.abs(distance)) * noise[0]
         distance += self.distance_noise * jnp.abs(distance) * noise[1]
         return distance * jnp.cos(pose[2] + turn), distance * jnp.sin(pose[2] + turn), turn
 
@@ -79,7 +79,7 @@ class VelocityMotion(Motion):
         v, omega, dt = control
         dt = jnp.where(dt < 0, jnp.nan, dt)
         alphas = jnp.pad(self.alphas, (0, 6 - np.size(self.alphas)))
-        sds = root(alphas[::2] * v**2 + alphas[1::2] * omega**2)
+        sds = safe_sqrt(alphas[::2] * v**2 + alphas[1::2] * omega**2)
         half_turn = (omega + sds[1] * noise[1]) * (dt / 2)
         # The chord of the arc. Unlike v / ω times a difference of sines, it holds at ω = 0.
         chord = (v + sds[0] * noise[0]) * dt * sinc(half_turn)
@@ -117,15 +117,15 @@ class OdometryMotion(Motion):
     def change(self, pose: Array, control: Array, noise: Array) -> Change:
         dx, dy, turn = control
         a1, a2, a3, a4 = jnp.asarray(self.alphas)
-        length, sign = root(dx**2 + dy**2), jnp.where(dx < 0, -1, 1)
+        length, sign = safe_sqrt(dx**2 + dy**2), jnp.where(dx < 0, -1, 1)
         has_direction = length > self.jitter
         first = jnp.arctan2(*jnp.where(has_direction, sign * control[1::-1], np.array([0, 1])))
         move, side = jnp.where(has_direction, sign * length, dx), jnp.where(has_direction, 0, dy)
         second = wrap(turn - first)
 
-        first_error = root(a1 * first**2 + a2 * length**2) * noise[0]
-        second_error = root(a1 * second**2 + a2 * length**2) * noise[2]
-        move += root(a3 * length**2 + a4 * (first**2 + second**2)) * noise[1]
+        first_error = safe_sqrt(a1 * first**2 + a2 * length**2) * noise[0]
+        second_error = safe_sqrt(a1 * second**2 + a2 * length**2) * noise[2]
+        move += safe_sqrt(a3 * length**2 + a4 * (first**2 + second**2)) * noise[1]
         direction = pose[2] + first + first_error
         c, s = jnp.cos(direction), jnp.sin(direction)
         return move * c - side * s, move * s + side * c, turn + first_error + second_error

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real, is_concrete, is_finite, require
-from jaxsample._core.elementary import wrap
-from jaxsample._core.rounding import USE_FLOAT64
+from jaxsample._core.numerics.elementary import wrap
+from jaxsample._core.numerics.rounding import USE_FLOAT64
 
 # Here float32 moves in steps of a millimetre.
 FARTHEST = 2.0**13

@@ -11,16 +11,23 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxsample import random
 from jaxsample._core.arguments import as_flag, as_key, require
-from jaxsample._core.compensated import two_sum
-from jaxsample._core.fast_functions import with_fast_functions
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.fusion import stored
 from jaxsample._core.memory import require_room
-from jaxsample._core.parts import call_on_parts
-from jaxsample._core.platform import on_cpu, tile_rows, tuned_jit
-from jaxsample._core.rounding import USE_FLOAT64, spacing
-from jaxsample._core.sharding import Axes, no_abstract_mesh, over_rows, row_axes, sharded_like_rows
+from jaxsample._core.numerics.compensated import two_sum
+from jaxsample._core.numerics.rounding import USE_FLOAT64, spacing
+from jaxsample._core.parallel.sharding import (
+    Axes,
+    no_abstract_mesh,
+    over_rows,
+    row_axes,
+    sharded_like_rows,
+)
+from jaxsample._core.platform import on_cpu, tile_rows
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import read_row
+from jaxsample._core.xla.fast_functions import with_fast_functions
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.parts import call_on_parts
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.random._bits import separate_bits
 from jaxsample.robotics._motion import Change, Motion, as_controls, trace_motion
 from jaxsample.robotics._poses import FARTHEST, as_poses
@@ -79,7 +86,7 @@ def noisy_changes(
     size, dtype = len(pose[0]), pose[0].dtype
     change = with_fast_functions(change)
     if on_cpu():
-        noise = stored(random.bits_to_normal(random.bits(key, (num_noises, size), dtype)))
+        noise = materialize(random.bits_to_normal(random.bits(key, (num_noises, size), dtype)))
         return jax.vmap(change, (1, None, 1))(jnp.stack(pose), control, noise)
     noises = tuple(map(random.bits_to_normal, separate_bits(key, num_noises, size, dtype)))
     return jax.vmap(call_on_parts, (None, 0, None, 0))(change, tuple(pose), control, noises)

@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxsample import random, weights
 from jaxsample._core.batches import batch_size
-from jaxsample._core.elementary import wrap
-from jaxsample._core.fusion import stored
+from jaxsample._core.numerics.elementary import wrap
+from jaxsample._core.xla.fusion import materialize
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._draws import draw_batch
 from jaxsample.robotics._sensor import Sensing
@@ -50,13 +50,13 @@ def search(
         resample_key, noise_key = random.split(random.fold_in(move_key, turn))
         gains = (powers[turn + 1] - powers[turn]) * scores
         spent = _RESAMPLED_SHARE * gains
-        cloud, scores, kept = stored(
+        cloud, scores, kept = materialize(
             pick((cloud, scores, kept + gains - spent), ancestors_of(resample_key, spent, size))
         )
-        bits = stored(fused_bits(noise_key, (5, size), dtype))
+        bits = materialize(fused_bits(noise_key, (5, size), dtype))
         reach, chance = random.bits_to_uniform(bits[3:])
         sds = widest * jnp.exp(reach * math.log(_LEAST_MOVE))
-        moved = stored(cloud + sds * random.bits_to_normal(bits[:3]))
+        moved = materialize(cloud + sds * random.bits_to_normal(bits[:3]))
         new_scores = log_likelihoods(sensing, observation, moved)
         is_taken = jnp.log(chance) < powers[turn + 1] * (new_scores - scores)
         cloud, scores = jnp.where(is_taken, moved, cloud), jnp.where(is_taken, new_scores, scores)

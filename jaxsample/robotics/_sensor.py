@@ -8,8 +8,8 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction, require_scalar, trace_function
 from jaxsample.random._draws import trace_sampler
 
 

@@ -8,12 +8,12 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
-from jaxsample._core.elementary import wrap
-from jaxsample._core.fast_functions import with_fast_functions
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.fusion import stored
-from jaxsample._core.problems import blank_if, fault_if, first_fault
+from jaxsample._core.numerics.elementary import wrap
+from jaxsample._core.report.problems import blank_if, fault_if, first_fault
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import TracedFunction
+from jaxsample._core.xla.fast_functions import with_fast_functions
+from jaxsample._core.xla.fusion import materialize
 from jaxsample.robotics._belief import AMBIGUOUS, INVALID, LOST, MEMORY, UNSEEN, Belief, Fix
 from jaxsample.robotics._clusters import densest_cluster
 from jaxsample.robotics._poses import compose
@@ -53,7 +53,7 @@ class Steps(Struct):
             lambda: (state, jnp.array(False)),
         )
         place, probability, _ = densest_cluster(
-            state.cloud, stored(jnp.exp(state.log_weights)), state.cell_size
+            state.cloud, materialize(jnp.exp(state.log_weights)), state.cell_size
         )
         # The mean of an arc, as one landmark leaves, lies where the robot cannot be.
         distances = jnp.hypot(*(state.cloud[:2] - place.mean[:2, None]))
@@ -86,7 +86,7 @@ class Steps(Struct):
         # One particle's noiseless step, turned into its own frame.
         local = compose((0, 0, -heading[0]), own)
         travel = jnp.stack(compose(state.travel, (*local[:2], own[2])))
-        cloud = stored(jnp.stack([x + dx, y + dy, wrap(heading + turn)]))
+        cloud = materialize(jnp.stack([x + dx, y + dy, wrap(heading + turn)]))
         return state.replace(cloud=cloud, travel=travel)
 
     def _updated(self, key: Array, state: Belief, observation: PyTree) -> tuple[Belief, Array]:

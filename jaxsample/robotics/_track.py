@@ -8,12 +8,12 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_key
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Checked, Problem, announce, doubtful, invalid
+from jaxsample._core.report.problems import Checked, Problem, announce, doubtful, invalid
 from jaxsample._core.scan import scan_steps
 from jaxsample._core.series import as_series
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import any_of, read_row
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.robotics._belief import AMBIGUOUS, INVALID, LOST, UNSEEN, Belief, Fix
 from jaxsample.robotics._localizer import START_SD, Localizer
 from jaxsample.robotics._motion import Motion, as_controls

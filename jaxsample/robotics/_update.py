@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.batches import batch_size
-from jaxsample._core.fusion import stored
+from jaxsample._core.xla.fusion import materialize
 from jaxsample.robotics._clusters import cell_totals
 from jaxsample.robotics._sensor import Sensing
 from jaxsample.smc._cloud import ancestors_of, pick
@@ -41,8 +41,8 @@ def thinned(
     Plain resampling forgets a place for good as soon as one scan happens to favour another.
     """
     totals = cell_totals(cloud, jnp.exp(log_weights), cell_size)
-    log_totals = stored(jnp.log(jnp.maximum(totals, np.finfo(totals.dtype).tiny)))
+    log_totals = materialize(jnp.log(jnp.maximum(totals, np.finfo(totals.dtype).tiny)))
     kept = jnp.where(log_totals > np.log(_FAINTEST), (1 - _FLATTENING) * log_totals, 0)
     ancestors = ancestors_of(key, log_weights - kept, size)
-    cloud, kept = stored(pick((cloud, kept), ancestors))
+    cloud, kept = materialize(pick((cloud, kept), ancestors))
     return cloud, kept - jax.nn.logsumexp(kept)

@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxsample._core.arguments import working_dtype
-from jaxsample._core.devices import Devices
 from jaxsample._core.distributions import nan_as_impossible
+from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import take, tree_where
 from jaxsample.weights import resample
@@ -93,7 +93,7 @@ def pick_across(devices: Devices, cloud: PyTree, indices: Int[Array, " n"]) -> P
 
         return lax.fori_loop(1, devices.count, take_turn, (own, from_block(0, own, own)))[1]
 
-    return devices.each(on_device, None, cloud, indices)
+    return devices.shard_map(on_device, None, cloud, indices)
 
 
 def particles_first(cloud: PyTree, axis: int = 0) -> PyTree:

@@ -7,8 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from jaxsample._core.problems import Problem, RowChecked, doubtful, fault_if, first_fault, invalid
-from jaxsample._core.rounding import COARSEST_LOG_DENSITY, USE_FLOAT64, spacing
+from jaxsample._core.numerics.rounding import COARSEST_LOG_DENSITY, USE_FLOAT64, spacing
+from jaxsample._core.report.problems import (
+    Problem,
+    RowChecked,
+    doubtful,
+    fault_if,
+    first_fault,
+    invalid,
+)
 from jaxsample._core.trees import all_finite
 from jaxsample.smc._cloud import Weighing
 

@@ -12,16 +12,16 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, as_setting, working_dtype
-from jaxsample._core.devices import Devices, MeshLike, as_devices
-from jaxsample._core.fast_functions import with_fast_functions
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.fusion import rarely
 from jaxsample._core.memory import require_room
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import blank_if
+from jaxsample._core.parallel.devices import Devices, MeshLike, as_devices
+from jaxsample._core.report.problems import blank_if
 from jaxsample._core.series import as_data
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import cast_like, num_bytes, one_of
+from jaxsample._core.xla.fast_functions import with_fast_functions
+from jaxsample._core.xla.fusion import skip_unneeded_rows
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.random._draws import draw_batch
 from jaxsample.smc._cloud import Weighing, ancestors_of, particles_first, pick_across
 from jaxsample.smc._evidence import Evidence
@@ -116,7 +116,7 @@ class ParticleFilter(Struct):
         size = _WORKING_COPIES * num_bytes(initial.output) + 4 * _WORKING_NUMBERS
         devices = as_devices(self.mesh)
         require_room("The particles", self.num_particles * size, "Use fewer.", devices.free_memory)
-        key, initial = devices.whole((as_key(key), initial))
+        key, initial = devices.replicate((as_key(key), initial))
         return _init(key, initial, self.num_particles, devices)
 
     def step(
@@ -135,7 +135,7 @@ class ParticleFilter(Struct):
             )
         y, u = as_data("observation", observation), as_data("input", input)
         steps = trace_steps(self.model, one_of(state.cloud), y, u)
-        key, steps, share, y, u = state.devices.whole(
+        key, steps, share, y, u = state.devices.replicate(
             (as_key(key), steps, self.resample_below, y, u)
         )
         return _step(key, steps, share, state, y, u)
@@ -179,7 +179,7 @@ def advance(
         lag,
     )
     info = FilterInfo(fault == 0, fault, mean, variance, ess, log_likelihood, is_due)
-    return state.placed(), state.devices.whole(info), ancestors
+    return state.placed(), state.devices.replicate(info), ancestors
 
 
 def _resampled_if(
@@ -198,9 +198,9 @@ def _resampled_if(
     def resampled() -> tuple[Any, ...]:
         # Each device chooses all the ancestors, from all the weights.
         weighed = key, state.log_weights, state.ess, state.evidence, state.lag
-        weighed = devices.whole(lax.stop_gradient(weighed))
-        ancestors, *lineage = devices.whole(rarely(is_due, choose, *weighed))
-        equal = _zero_with_slope(pick_across(devices, state.log_weights, ancestors))
+        weighed = devices.replicate(lax.stop_gradient(weighed))
+        ancestors, *lineage = devices.replicate(skip_unneeded_rows(is_due, choose, *weighed))
+        equal = _zero_with_tangent(pick_across(devices, state.log_weights, ancestors))
         log_total = jnp.full_like(state.log_total, np.log(size))
         cloud = pick_across(devices, state.cloud, ancestors)
         has_clumps = is_clumped(state.cloud)
@@ -218,12 +218,12 @@ def _resampled_if(
 
 
 @jax.custom_jvp
-def _zero_with_slope(log_weights: Array) -> Array:
-    """Without their ancestors' slopes, gradients would be biased (Ścibior and Wood, 2021)."""
+def _zero_with_tangent(log_weights: Array) -> Array:
+    """Without their ancestors' tangents, gradients would be biased (Ścibior and Wood, 2021)."""
     return jnp.zeros_like(log_weights)
 
 
-_zero_with_slope.defjvps(lambda slope, *_: slope)
+_zero_with_tangent.defjvps(lambda tangent, *_: tangent)
 
 
 def _moved(

@@ -4,12 +4,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.names import named_leaves
-from jaxsample._core.problems import Checked
-from jaxsample._core.rerun import float64_note
+from jaxsample._core.numerics.rerun import float64_note
+from jaxsample._core.report.names import named_leaves
+from jaxsample._core.report.problems import Checked
+from jaxsample._core.report.tables import format_elements
 from jaxsample._core.struct import Struct, static
-from jaxsample._core.table import format_elements
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample.smc._cloud import particles_first
 from jaxsample.smc._filter import FilterState
 

@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxsample._core.devices import Devices
+from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import take, tree_where
 from jaxsample.smc._cloud import Weighing

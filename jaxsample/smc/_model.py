@@ -10,14 +10,14 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_arrays
 from jaxsample._core.distributions import as_pair, as_pytree_distribution, is_distribution
-from jaxsample._core.functions import (
+from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import (
     TracedFunction,
     as_pytree_function,
     require_like,
     require_scalar,
     trace_function,
 )
-from jaxsample._core.struct import Struct
 from jaxsample._core.trees import cast_like
 from jaxsample.random._draws import trace_sampler
 

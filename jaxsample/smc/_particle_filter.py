@@ -6,16 +6,16 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_flag, as_key
-from jaxsample._core.devices import MeshLike, as_devices
 from jaxsample._core.memory import require_room
-from jaxsample._core.mesh_calls import takes_mesh
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Problem, fault_if, first_fault
-from jaxsample._core.rerun import turns_to_float64
+from jaxsample._core.numerics.rerun import turns_to_float64
+from jaxsample._core.parallel.devices import MeshLike, as_devices
+from jaxsample._core.parallel.mesh_calls import takes_mesh
+from jaxsample._core.report.problems import Problem, fault_if, first_fault
 from jaxsample._core.scan import scan_steps
 from jaxsample._core.series import as_series, require_exact_as_floats
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import num_bytes, one_of, one_step, read_row
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.smc._cloud import USUAL_PARTICLES
 from jaxsample.smc._faults import BEHIND, problems_of
 from jaxsample.smc._filter import USUAL_THRESHOLD, FilterInfo, FilterState, ParticleFilter, advance
@@ -78,7 +78,7 @@ def particle_filter(
         log_transition = trace_log_transition(model, x, u)
 
     series = _Series(key, steps, online.resample_below, observations, inputs, keep_particles)
-    series = devices.whole(series)
+    series = devices.replicate(series)
     state, (info, kept) = scan_steps("Filtering", series, state, num_steps, progress, devices)
     history = None
     if keep_particles:
@@ -130,6 +130,6 @@ def _judge(faults: Array, state: FilterState) -> tuple[tuple[Problem, ...], Arra
     faults = faults.at[-1].set(first_fault(faults[-1], fault_if(lag.is_behind, BEHIND)))
     stderr = jnp.hypot(evidence.error_of_log(variance, lag.num_rounds), lag.error)
     stderr = jnp.where(jnp.isnan(state.log_evidence), jnp.nan, stderr)
-    return state.devices.whole(
+    return state.devices.replicate(
         ((*problems_of(faults), coarse_evidence(evidence.total, stderr)), stderr)
     )

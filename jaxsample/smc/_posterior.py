@@ -9,10 +9,10 @@ from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.distributions import Distribution, as_joint_pair, is_distribution, support_of
-from jaxsample._core.float64 import widened
-from jaxsample._core.functions import TracedFunction, require_scalar, trace_function
+from jaxsample._core.numerics.float64 import widened
 from jaxsample._core.ordered import map_in_order
-from jaxsample._core.problems import Problem, invalid
+from jaxsample._core.report.problems import Problem, invalid
+from jaxsample._core.tracing.functions import TracedFunction, require_scalar, trace_function
 from jaxsample.random._draws import as_fast_distribution
 from jaxsample.targets import Target
 from jaxsample.targets._density import with_priors

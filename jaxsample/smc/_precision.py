@@ -7,13 +7,13 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import is_concrete
-from jaxsample._core.functions import TracedFunction
 from jaxsample._core.moves import is_coarse
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Problem
-from jaxsample._core.rounding import imprecise, spacing
-from jaxsample._core.sensitivity import is_real, largest_size, roughness
+from jaxsample._core.numerics.rounding import imprecise, spacing
+from jaxsample._core.numerics.sensitivity import is_real, largest_size, roughness
+from jaxsample._core.report.problems import Problem
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import count_rows
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.smc._filter import FilterInfo
 
 _NUM_STEPS_TRIED = 16

@@ -9,15 +9,16 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
-from jaxsample._core.devices import Devices
-from jaxsample._core.platform import is_bare, tuned_jit
-from jaxsample._core.problems import Problem
+from jaxsample._core.parallel.devices import Devices
+from jaxsample._core.platform import is_eager
+from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import tree_where
-from jaxsample.mcmc._climb import FlatDensity
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._flat import Layout, flatten
-from jaxsample.mcmc._peaks import FEWEST_DRAWS, Mixture, Peaks
-from jaxsample.mcmc._search import NUM_DRAWS, Maxima, find_maxima
+from jaxsample.mcmc._modes.climb import FlatDensity
+from jaxsample.mcmc._modes.peaks import FEWEST_DRAWS, Mixture, Peaks
+from jaxsample.mcmc._modes.search import NUM_DRAWS, Maxima, find_maxima
 from jaxsample.smc._cloud import ancestors_of
 from jaxsample.smc._stages import MOST_STAGES, Annealing, Population
 
@@ -45,9 +46,9 @@ class Particles(Struct):
 def search(job: Annealing, first: Population) -> Maxima | None:
     """From the first population, which the prior drew."""
     num_trials = min(_TRIALS_PER_PARTICLE * len(first.log_likelihoods), _MOST_TRIALS)
-    draws = job.devices.whole(jax.tree.map(lambda x: x[..., :NUM_DRAWS], first.state.position))
+    draws = job.devices.replicate(jax.tree.map(lambda x: x[..., :NUM_DRAWS], first.state.position))
     key = random.fold_in(job.key, _SEARCH_STAGE)
-    return job.devices.whole(find_maxima(key, job.posterior, draws, num_trials))
+    return job.devices.replicate(find_maxima(key, job.posterior, draws, num_trials))
 
 
 def with_missed_modes(job: Annealing, last: Population, maxima: Maxima | None) -> Particles:
@@ -56,7 +57,7 @@ def with_missed_modes(job: Annealing, last: Population, maxima: Maxima | None) -
     if maxima is None:
         return particles
     arguments = job, maxima, particles
-    if is_bare():
+    if is_eager():
         return _reweigh(*arguments) if is_suspect else particles
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_reweigh, *arguments).checks)
     unchanged = particles.replace(checks=blank)
@@ -68,7 +69,9 @@ def _as_found(at: Population, maxima: Maxima | None, devices: Devices) -> tuple[
     """What the stages found, and whether they may have missed a mode."""
     stderr = at.evidence.stderr(jnp.zeros_like(at.log_likelihoods))
     is_suspect = maxima is not None and _may_have_missed(maxima, at.state.log_density)
-    stderr, count, is_suspect = devices.whole((stderr, jnp.int32(0), (at.beta == 1) & is_suspect))
+    stderr, count, is_suspect = devices.replicate(
+        (stderr, jnp.int32(0), (at.beta == 1) & is_suspect)
+    )
     return Particles(at.state.position, at.evidence.total, stderr, count, ()), is_suspect
 
 
@@ -91,7 +94,7 @@ def _reweigh(job: Annealing, maxima: Maxima, particles: Particles) -> Particles:
     flat = flatten(particles.positions)
     size, log_evidence = flat.shape[1], particles.log_evidence.astype(flat.dtype)
 
-    mixture = devices.whole(Mixture.fitted(density, maxima))
+    mixture = devices.replicate(Mixture.fitted(density, maxima))
     num_draws = devices.round_up(max(FEWEST_DRAWS, _DRAWS_PER_PARTICLE * size))
     draws = devices.split(mixture.draw(draw_key, num_draws))
     peaks, log_weights, claims = Peaks.weighed(density, mixture, draws)
@@ -109,7 +112,7 @@ def _reweigh(job: Annealing, maxima: Maxima, particles: Particles) -> Particles:
         ]
     )
     log_total = jax.nn.logsumexp(log_weights)
-    chosen = ancestors_of(resample_key, devices.whole(log_weights - log_total), size)
+    chosen = ancestors_of(resample_key, devices.replicate(log_weights - log_total), size)
     # Shuffled, so that the first few samples are a fair subset.
     chosen = chosen[random.uniform(order_key, size).argsort()]
     positions = devices.split(density.layout.unflatten(jnp.hstack([flat, draws])[:, chosen]))
@@ -121,4 +124,4 @@ def _reweigh(job: Annealing, maxima: Maxima, particles: Particles) -> Particles:
     new = positions, log_total.astype(old[1].dtype), jnp.sqrt(variance).astype(old[2].dtype)
     positions, log_evidence, stderr = tree_where(is_off.any(), new, old)
     count, checks = is_off.sum(dtype=np.int32), (peaks.missed(seen, due, is_off),)
-    return Particles(positions, *devices.whole((log_evidence, stderr, count, checks)))
+    return Particles(positions, *devices.replicate((log_evidence, stderr, count, checks)))

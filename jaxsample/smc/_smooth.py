@@ -16,12 +16,10 @@ from jaxtyping import Array, Int, PyTree
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key
 from jaxsample._core.distributions import nan_as_impossible
-from jaxsample._core.fast_functions import with_fast_functions
-from jaxsample._core.float64 import in_float64
-from jaxsample._core.fusion import stored
 from jaxsample._core.memory import require_room
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import (
+from jaxsample._core.numerics.float64 import in_float64
+from jaxsample._core.numerics.rerun import float64_note
+from jaxsample._core.report.problems import (
     Checked,
     Problem,
     announce,
@@ -30,9 +28,11 @@ from jaxsample._core.problems import (
     invalid,
     is_invalid,
 )
-from jaxsample._core.rerun import float64_note
 from jaxsample._core.struct import static
 from jaxsample._core.trees import count_rows, num_bytes, read_row, take
+from jaxsample._core.xla.fast_functions import with_fast_functions
+from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.smc._cloud import Weighing, pick
 from jaxsample.smc._faults import fewest_effective
 from jaxsample.smc._filter_result import FilterResult, History, table_of_step
@@ -158,7 +158,7 @@ def _parents(
     if num_candidates == size:
         candidates = (own + rank) % size
     else:
-        candidates = stored(
+        candidates = materialize(
             jnp.where(rank == 0, own, random.integers(candidate_key, 0, size, shape))
         )
     cloud, log_weights = read_row((history.clouds, history.log_weights), t - 1)
@@ -166,7 +166,7 @@ def _parents(
     assert history.log_transition is not None
     over_paths = jax.vmap(with_fast_functions(history.log_transition), (-1, -1, None))
     densities = jax.vmap(over_paths, (None, -2, None))(states, pick(cloud, candidates), u)
-    scores = stored(take(log_weights, candidates) + densities)
+    scores = materialize(take(log_weights, candidates) + densities)
     # The own parent's score is the shift, so that a large constant does not swamp the noise.
     noisy = scores - scores[0] + random.gumbel(choice_key, shape, scores.dtype)
     best = nan_as_impossible(noisy).argmax(0)

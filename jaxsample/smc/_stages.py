@@ -8,15 +8,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random, weights
-from jaxsample._core.devices import Devices
 from jaxsample._core.distributions import Distribution
-from jaxsample._core.fusion import short_loop, stored
-from jaxsample._core.problems import Problem
-from jaxsample._core.rounding import spacing
+from jaxsample._core.numerics.rounding import spacing
+from jaxsample._core.parallel.devices import Devices
+from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct
+from jaxsample._core.xla.fusion import materialize, short_loop
 from jaxsample.mcmc import Kernel, log_densities
+from jaxsample.mcmc._driver.split import devices_of
 from jaxsample.mcmc._kernel import LogDensity
-from jaxsample.mcmc._split import devices_of
 from jaxsample.random._draws import draw_batch
 from jaxsample.smc._cloud import ancestors_of, pick_across
 from jaxsample.smc._evidence import Evidence
@@ -108,11 +108,13 @@ class Annealing(Struct):
         beta, log_likelihoods, state = self._raised(at)
         rise, top = beta - at.beta, log_likelihoods.max()
         # Each device chooses all the ancestors, from all the weights.
-        log_weights, lineage = self.devices.whole((rise * (log_likelihoods - top), at.evidence))
-        ancestors = self.devices.whole(ancestors_of(resample_key, log_weights, len(log_weights)))
-        banked, families = self.devices.whole(lineage.lineage(log_weights, ancestors))
+        log_weights, lineage = self.devices.replicate((rise * (log_likelihoods - top), at.evidence))
+        ancestors = self.devices.replicate(
+            ancestors_of(resample_key, log_weights, len(log_weights))
+        )
+        banked, families = self.devices.replicate(lineage.lineage(log_weights, ancestors))
         evidence = at.evidence.plus(rise * top + weights.log_mean(log_weights))
-        state, before = stored(pick_across(self.devices, (state, log_likelihoods), ancestors))
+        state, before = materialize(pick_across(self.devices, (state, log_likelihoods), ancestors))
         state, after, tuning, count, correlation = self._moved(
             move_key, beta, state, before, at.tuning
         )
@@ -140,7 +142,7 @@ class Annealing(Struct):
     def _log_likelihoods(self, positions: PyTree) -> Array:
         # Rounding may put a draw on a bound, where it has no position.
         is_inside = log_densities(self.prior.log_prob, positions) > -jnp.inf
-        found = self.devices.each(log_densities, self.log_likelihood, positions)
+        found = self.devices.shard_map(log_densities, self.log_likelihood, positions)
         return jnp.where(is_inside, found, -jnp.inf)
 
     def _raised(self, at: Population) -> tuple[Array, Array, Any]:
@@ -165,7 +167,7 @@ class Annealing(Struct):
     def _next_beta(self, log_likelihoods: Array, beta: Array) -> Array:
         """Particles with no likelihood are lost at any rise, so they do not count."""
         # One exchange between devices, where each turn below would take several.
-        log_likelihoods = self.devices.whole(log_likelihoods)
+        log_likelihoods = self.devices.replicate(log_likelihoods)
         relative = log_likelihoods - log_likelihoods.max()
         wanted, room = self.ess_share * (relative > -jnp.inf).sum(), 1 - beta
 

@@ -7,13 +7,13 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import is_concrete
-from jaxsample._core.functions import TracedFunction
 from jaxsample._core.moves import is_coarse, lost_moves, try_moves
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import Problem, doubtful
-from jaxsample._core.rounding import spacing
-from jaxsample._core.sensitivity import is_real
+from jaxsample._core.numerics.rounding import spacing
+from jaxsample._core.numerics.sensitivity import is_real
+from jaxsample._core.report.problems import Problem, doubtful
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import any_of, take
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.smc._faults import fewest_effective
 
 # Floats this close, as a share of the cloud's width, need no trial.

@@ -9,19 +9,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jaxsample._core.ahead import compile_ahead
 from jaxsample._core.arguments import as_count, as_key, as_setting, require
-from jaxsample._core.batch_last import suits_plain_loops
 from jaxsample._core.batches import part_size
-from jaxsample._core.devices import Devices, MeshLike, as_devices, is_readable
-from jaxsample._core.float64 import with_enough_precision
-from jaxsample._core.functions import TracedFunction, traced_functions
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.memory import require_room
-from jaxsample._core.mesh_calls import takes_mesh
-from jaxsample._core.names import named_leaves
-from jaxsample._core.platform import is_bare, tuned_jit
-from jaxsample._core.problems import (
+from jaxsample._core.numerics.float64 import with_enough_precision
+from jaxsample._core.numerics.rerun import float64_note
+from jaxsample._core.numerics.rounding import coarse_density, coarse_positions
+from jaxsample._core.parallel.devices import Devices, MeshLike, as_devices, is_readable
+from jaxsample._core.parallel.mesh_calls import takes_mesh
+from jaxsample._core.platform import is_eager
+from jaxsample._core.report.names import named_leaves
+from jaxsample._core.report.problems import (
     Checked,
     Problem,
     announce,
@@ -31,15 +30,17 @@ from jaxsample._core.problems import (
     is_invalid,
     raise_if_invalid,
 )
-from jaxsample._core.rerun import float64_note
-from jaxsample._core.rounding import coarse_density, coarse_positions
+from jaxsample._core.report.tables import format_elements
 from jaxsample._core.struct import static
-from jaxsample._core.table import format_elements
+from jaxsample._core.tracing.functions import TracedFunction, traced_functions
 from jaxsample._core.trees import dimension_of, num_bytes
+from jaxsample._core.xla.batch_last import suits_plain_loops
+from jaxsample._core.xla.precompile import precompile
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc import HMC, Kernel
 from jaxsample.mcmc._conditional import in_parts
+from jaxsample.mcmc._driver.split import split_over
 from jaxsample.mcmc._kernel import require_nestable
-from jaxsample.mcmc._split import split_over
 from jaxsample.mcmc._tables import unwrapped
 from jaxsample.smc._cloud import USUAL_PARTICLES
 from jaxsample.smc._posterior import as_posterior, undeclared_simplex
@@ -169,7 +170,7 @@ def temper(
         costly = in_parts(posterior.log_likelihood, part)
         job = Annealing(key, posterior.prior, costly, own, ess_share, np.int32(most), np.int32(1))
         most_again = warmup if max_moves is None else most
-        return _run(devices.whole(job), posterior.target, size, most_again, progress)
+        return _run(devices.replicate(job), posterior.target, size, most_again, progress)
 
     result = with_enough_precision(run)
     announce(result)
@@ -179,25 +180,25 @@ def temper(
 def _run(
     job: Annealing, target: Target, size: int, most_again: int, progress: bool | None
 ) -> Tempering:
-    if is_bare() and job.devices.mesh is None:
-        compile_ahead(lambda: _rehearse(job, size), job, size)
+    if is_eager() and job.devices.mesh is None:
+        precompile(lambda: _call_programs(job, size), job, size)
     population, checks = _begin(job, size)
     raise_if_invalid(checks)
     maxima, allowed_drift = search(job, population), _LARGEST_DRIFT
     population = _anneal("Tempering", job, population, progress)
-    if is_bare() and float(population.largest_drift) > allowed_drift:
+    if is_eager() and float(population.largest_drift) > allowed_drift:
         job = job.replace(max_moves=np.int32(most_again), patience=np.int32(_PATIENCE))
-        job, allowed_drift = job.devices.whole(job), _LARGEST_SECOND_DRIFT
+        job, allowed_drift = job.devices.replicate(job), _LARGEST_SECOND_DRIFT
         population = _anneal("Tempering again", job, _begin(job, size)[0], progress)
     particles = with_missed_modes(job, population, maxima)
-    to_values = job.devices.whole(target.to_values)
+    to_values = job.devices.replicate(target.to_values)
     result, sample = _finish(population, particles, to_values, checks, allowed_drift, job.devices)
     checks = (*result.checks, *rounding_problems(target, sample._replace(gives_evidence=True)))
     return result.replace(checks=checks, angles=target.names_of("circle"))
 
 
 def _anneal(name: str, job: Annealing, population: Population, progress: bool | None) -> Population:
-    if not is_bare():
+    if not is_eager():
         return _advance_to_end(job, population)
     with ChunkedLoop(progress, job.devices) as loop:
         while not population.is_done:
@@ -206,7 +207,7 @@ def _anneal(name: str, job: Annealing, population: Population, progress: bool | 
     return population
 
 
-def _rehearse(job: Annealing, size: int) -> None:
+def _call_programs(job: Annealing, size: int) -> None:
     """Call each of the larger programs once."""
     population, _ = _begin(job, size)
     _advance(job, population)
@@ -299,7 +300,7 @@ def _finish(
         is_invalid(checks), (jax.vmap(to_values, -1)(positions), particles.log_evidence, stderr)
     )
     samples, *evidence = outputs
-    rest = devices.whole(
+    rest = devices.replicate(
         (*evidence, at.betas, at.num_stages, at.num_moves, particles.num_reweighed_modes)
     )
     result = Tempering(checks, devices.split(samples, 0), *rest, size)  # type: ignore[call-arg]

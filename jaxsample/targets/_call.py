@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsample._core.fingerprint import Opaque, as_hashable
-from jaxsample._core.float64 import widened
+from jaxsample._core.numerics.float64 import widened
 from jaxsample._core.ordered import OrderedItems, map_in_order
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.fingerprint import Opaque, as_hashable
 
 Site = dict[str, Any]
 # What the model is handed, each form being tried only if the one before fails: its arguments as

@@ -9,11 +9,16 @@ from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.distributions import as_pair, is_distribution, support_of
-from jaxsample._core.float64 import widened
-from jaxsample._core.functions import as_pytree_function, evaluate, require_scalar, trace_function
-from jaxsample._core.names import named_leaves
+from jaxsample._core.numerics.float64 import widened
 from jaxsample._core.ordered import in_key_order
+from jaxsample._core.report.names import named_leaves
 from jaxsample._core.struct import static
+from jaxsample._core.tracing.functions import (
+    as_pytree_function,
+    evaluate,
+    require_scalar,
+    trace_function,
+)
 from jaxsample.targets import _log_space as log_space
 from jaxsample.targets._supports import constrain, kind_of, unconstrain
 from jaxsample.targets._target import (

@@ -12,9 +12,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, Int, PyTree
 
 from jaxsample._core.arguments import is_key
-from jaxsample._core.fingerprint import bind_equation, operations_of
-from jaxsample._core.functions import TracedFunction
-from jaxsample._core.problems import Problem, invalid
+from jaxsample._core.report.problems import Problem, invalid
+from jaxsample._core.tracing.fingerprint import bind_equation, operations_of
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import any_of
 
 # An index and the length of its axis, which is 0 if none is out of range.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsample._core.extras import import_extra
-from jaxsample._core.tracing import TRACING
+from jaxsample._core.tracing.jaxprs import TRACING
 from jaxsample.targets import _log_space as log_space
 from jaxsample.targets._call import Call, Site
 from jaxsample.targets._sites import Sites, support_for

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.fingerprint import literals_of
-from jaxsample._core.float64 import can_turn_to_float64, kept_wide, widening
-from jaxsample._core.functions import TracedFunction, evaluate, trace_function
-from jaxsample._core.narrowing import NeedsFloat64
+from jaxsample._core.numerics.float64 import can_turn_to_float64, kept_wide, widening
+from jaxsample._core.numerics.narrowing import NeedsFloat64
 from jaxsample._core.struct import static
-from jaxsample._core.tracing import UntraceableError
+from jaxsample._core.tracing.fingerprint import literals_of
+from jaxsample._core.tracing.functions import TracedFunction, evaluate, trace_function
+from jaxsample._core.tracing.jaxprs import UntraceableError
 from jaxsample.targets._call import Call, Site
 from jaxsample.targets._log_space import FEWER_DIGITS
 from jaxsample.targets._model_runs import ModelRuns, log_prob

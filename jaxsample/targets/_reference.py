@@ -9,10 +9,10 @@ from jaxtyping import Array, PyTree
 
 from jaxsample import random
 from jaxsample._core.distributions import Distribution, as_distribution, as_joint_pair
-from jaxsample._core.float64 import widened
-from jaxsample._core.functions import TracedFunction, require_like
-from jaxsample._core.names import Name, map_named
+from jaxsample._core.numerics.float64 import widened
+from jaxsample._core.report.names import Name, map_named
 from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction, require_like
 from jaxsample._core.trees import cast_like, shapes_as_text
 from jaxsample.random._draws import as_fast_distribution, trace_sampler
 from jaxsample.targets._supports import off_zero, with_random_radius

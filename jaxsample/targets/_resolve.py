@@ -10,13 +10,18 @@ from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_arrays, is_concrete
-from jaxsample._core.devices import is_readable
 from jaxsample._core.distributions import as_distribution, is_distribution, support_of
-from jaxsample._core.float64 import is_widening, widened
-from jaxsample._core.functions import TracedFunction, as_pytree_function, evaluate, trace_function
-from jaxsample._core.narrowing import NeedsFloat64
+from jaxsample._core.numerics.float64 import is_widening, widened
+from jaxsample._core.numerics.narrowing import NeedsFloat64
 from jaxsample._core.ordered import in_order_of, key_order
-from jaxsample._core.sharding import is_on_mesh
+from jaxsample._core.parallel.devices import is_readable
+from jaxsample._core.parallel.sharding import is_on_mesh
+from jaxsample._core.tracing.functions import (
+    TracedFunction,
+    as_pytree_function,
+    evaluate,
+    trace_function,
+)
 from jaxsample.targets._density import density_target, with_priors
 from jaxsample.targets._numpyro import Model, in_float64, model_target
 from jaxsample.targets._supports import cut_open, kind_of, off_zero

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxsample._core.float64 import can_turn_to_float64, widened, widening
-from jaxsample._core.functions import TracedFunction, evaluate
-from jaxsample._core.names import Label, leaves_of, map_named, named_leaves
-from jaxsample._core.platform import is_bare, tuned_jit
-from jaxsample._core.problems import Problem
-from jaxsample._core.rounding import imprecise, spacing
-from jaxsample._core.sensitivity import is_real, roughness
+from jaxsample._core.numerics.float64 import can_turn_to_float64, widened, widening
+from jaxsample._core.numerics.rounding import imprecise, spacing
+from jaxsample._core.numerics.sensitivity import is_real, roughness
+from jaxsample._core.platform import is_eager
+from jaxsample._core.report.names import Label, leaves_of, map_named, named_leaves
+from jaxsample._core.report.problems import Problem
+from jaxsample._core.tracing.functions import TracedFunction, evaluate
 from jaxsample._core.trees import any_of
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.targets._target import Target
 
 # In nats. An error that varies this much over the draws moves no mean by more sds than that.
@@ -61,7 +62,7 @@ def coarse_quantities(ranges: Float[Array, "quantity 5"], draws: PyTree) -> Prob
 
     One that is constant may be meant so, and counts only if float64 can settle that.
     """
-    xp, leaves = np if is_bare() else jnp, jax.tree.leaves(draws)
+    xp, leaves = np if is_eager() else jnp, jax.tree.leaves(draws)
     are_real = np.concatenate([np.full(math.prod(x.shape[2:]), is_real(x)) for x in leaves])
     least, *_, most = xp.asarray(ranges).T
     with np.errstate(invalid="ignore", over="ignore"):
@@ -81,7 +82,7 @@ def _few_values(occurred: Any, name: Label) -> Problem:
 
 
 def precompile_rounding(target: Target, sample: Sample) -> None:
-    """For `compile_ahead`: call the programs that `rounding_problems` always needs."""
+    """For `precompile`: call the programs that `rounding_problems` always needs."""
     _measure(target, sample)
     if bounded := _bounded(target, sample.draws):
         _near_bounds(bounded)
@@ -158,7 +159,7 @@ def _bound_problems(target: Target, sample: Sample) -> tuple[Problem, ...]:
     is_free = ~(are_in(target.names_of("other")) & is_constant)
     at_bound, coarseness, is_in_logs = at_bound * is_free, coarseness * is_free, are_in(in_logs)
     is_felt: Any = False
-    if is_in_logs.any() and (not is_bare() or at_bound[is_in_logs].max() > _MOST_AT_BOUND):
+    if is_in_logs.any() and (not is_eager() or at_bound[is_in_logs].max() > _MOST_AT_BOUND):
         functions = target.log_density, target.to_values, target.held_back
         is_felt = _on_host(_feels_bounds(*functions, sample.positions, sampled=in_logs))
     at_bound *= is_felt | ~is_in_logs
@@ -175,7 +176,7 @@ def _bound_problems(target: Target, sample: Sample) -> tuple[Problem, ...]:
 
 def _on_host(figures: PyTree) -> Any:
     """Outside `jit`, each further operation of JAX's would be compiled on its own."""
-    return jax.tree.map(np.array, figures) if is_bare() else figures
+    return jax.tree.map(np.array, figures) if is_eager() else figures
 
 
 def _bounded(target: Target, draws: PyTree) -> dict[str, Array]:

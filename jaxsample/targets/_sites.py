@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsample._core.distributions import example_key
-from jaxsample._core.functions import trace_function
-from jaxsample._core.tracing import TRACING
+from jaxsample._core.tracing.functions import trace_function
+from jaxsample._core.tracing.jaxprs import TRACING
 from jaxsample.targets._call import Call, Site
 from jaxsample.targets._log_space import is_in_log_space
 from jaxsample.targets._supports import cut_open, kind_of, origin

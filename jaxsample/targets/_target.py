@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.fingerprint import operations_of
-from jaxsample._core.float64 import (
+from jaxsample._core.numerics.float64 import (
     can_turn_to_float64,
     is_widening,
     kept_wide,
@@ -18,10 +17,11 @@ from jaxsample._core.float64 import (
     widened,
     widening,
 )
-from jaxsample._core.functions import TracedFunction, trace_function
-from jaxsample._core.narrowing import NeedsFloat64
-from jaxsample._core.platform import is_bare
+from jaxsample._core.numerics.narrowing import NeedsFloat64
+from jaxsample._core.platform import is_eager
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.fingerprint import operations_of
+from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import shapes_of
 from jaxsample.targets._supports import Kind
 
@@ -115,7 +115,7 @@ class Target(Struct):
             )
         if self.float64_reason is None or jax.enable_x64.value:
             return function(position)
-        if not is_bare():
+        if not is_eager():
             raise NeedsFloat64(self.float64_reason)
         with precision_of(self.float64_reason):
             return kept_wide(function(widened(position)))

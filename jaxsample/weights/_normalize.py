@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real
-from jaxsample._core.platform import tuned_jit
+from jaxsample._core.xla.tuned_jit import tuned_jit
 
 
 def normalize(log_weights: ArrayLike) -> Array:

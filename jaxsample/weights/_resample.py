@@ -11,9 +11,9 @@ from jaxtyping import Array, ArrayLike, Int
 
 from jaxsample import random
 from jaxsample._core.arguments import as_choice, as_count, as_key
-from jaxsample._core.platform import tuned_jit
-from jaxsample._core.problems import RowChecked
-from jaxsample._core.running_sum import running_sum
+from jaxsample._core.report.problems import RowChecked
+from jaxsample._core.xla.running_sum import running_sum
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.random._threefry import encrypt
 from jaxsample.weights._normalize import as_log_weights
 from jaxsample.weights._shares import MOST_SLOTS, Shares

@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxsample._core.running_sum import running_sum
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import take
+from jaxsample._core.xla.running_sum import running_sum
 from jaxsample.random._discrete import scale_words
 from jaxsample.random._threefry import words
 from jaxsample.weights._normalize import shifted

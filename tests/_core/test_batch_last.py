@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsample._core.batch_last import over_last_axis, suits_plain_loops, vmap_last
-from jaxsample._core.functions import trace_function
+from jaxsample._core.tracing.functions import trace_function
+from jaxsample._core.xla.batch_last import over_last_axis, suits_plain_loops, vmap_last
 
 TABLE = np.float32([[1, -2, 0.5], [0.3, 0.7, -1]])
 

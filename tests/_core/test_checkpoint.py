@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from jaxsample._core.checkpoint import Folder
-from jaxsample._core.interrupts import DeferredInterrupt
+from jaxsample._core.storage.checkpoint import Folder
+from jaxsample._core.storage.interrupts import DeferredInterrupt
 
 STATE = {
     "a['b/c'].d": np.random.default_rng(0).standard_normal((50, 40), "f"),

@@ -8,8 +8,8 @@ import numpyro.distributions as dist
 import pytest
 
 import jaxsample as js
-from jaxsample._core.fingerprint import equations_of
-from jaxsample._core.functions import trace_function
+from jaxsample._core.tracing.fingerprint import equations_of
+from jaxsample._core.tracing.functions import trace_function
 from tests.helpers import KEY, assert_mean
 
 X = jnp.arange(3.0)

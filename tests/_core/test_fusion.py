@@ -2,12 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsample._core.fusion import stored
+from jaxsample._core.xla.fusion import materialize
 
 
 def test_storing_changes_no_value_or_derivative():
     def cube(x):
-        square, count, _ = stored((x**2, jnp.int32(3), jax.random.key(0)))
+        square, count, _ = materialize((x**2, jnp.int32(3), jax.random.key(0)))
         return count * square * x
 
     x = np.float32([0.5, -2])

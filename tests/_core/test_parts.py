@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsample._core.functions import trace_function
-from jaxsample._core.parts import call_on_parts
+from jaxsample._core.tracing.functions import trace_function
+from jaxsample._core.xla.parts import call_on_parts
 
 X, Y = np.float32([1, 2, 3, 5]), np.float32([7, 11])
 

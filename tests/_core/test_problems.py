@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._core.problems import Checked, announce, blank_if, doubtful, invalid
+from jaxsample._core.report.problems import Checked, announce, blank_if, doubtful, invalid
 
 
 def judged(x):

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxsample._core.running_sum import running_sum
+from jaxsample._core.xla.running_sum import running_sum
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (1, 1), (1, 8), (3, 1003)])

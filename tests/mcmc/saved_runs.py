@@ -18,7 +18,8 @@ import numpyro.distributions as dist
 from jax.tree_util import Partial
 
 import jaxsample as js
-from jaxsample._core import checkpoint, loop
+from jaxsample._core import loop
+from jaxsample._core.storage import checkpoint
 
 MEAN = np.array([1.0, -2.0], "f")
 STORED = Path(__file__).parent / "checkpoints"

@@ -9,7 +9,7 @@ from numpyro.distributions import constraints
 
 import jaxsample as js
 from jaxsample.mcmc import Gibbs, MetropolisHastings
-from jaxsample.mcmc._balance import trial_flows
+from jaxsample.mcmc._checks.balance import trial_flows
 from tests.helpers import KEY
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxsample.SamplingWarning")

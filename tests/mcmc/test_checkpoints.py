@@ -12,8 +12,9 @@ import pytest
 from scipy import special
 
 import jaxsample as js
-from jaxsample._core import checkpoint, loop
-from jaxsample.mcmc import _lengths, _programs
+from jaxsample._core import loop
+from jaxsample._core.storage import checkpoint
+from jaxsample.mcmc._driver import lengths, programs
 from tests.hard_targets import far_modes, wide
 from tests.helpers import KEY, assert_mean, assert_moments
 from tests.mcmc.saved_runs import (
@@ -61,7 +62,7 @@ def assert_same(result, expected):
 
 def press_ctrl_c(monkeypatch, program, calls):
     """During the given call of a compiled program."""
-    function, made = getattr(_programs, program), []
+    function, made = getattr(programs, program), []
 
     def pressing(*arguments):
         made.append(None)
@@ -69,13 +70,13 @@ def press_ctrl_c(monkeypatch, program, calls):
             signal.raise_signal(signal.SIGINT)
         return function(*arguments)
 
-    monkeypatch.setattr(_programs, program, pressing)
+    monkeypatch.setattr(programs, program, pressing)
 
 
 def test_a_finished_run_is_read_back_without_a_step_or_a_write(finished, unbroken, monkeypatch):
     before = contents(finished)
-    monkeypatch.setattr(_programs, "warm_up", None)
-    monkeypatch.setattr(_programs, "draw", None)
+    monkeypatch.setattr(programs, "warm_up", None)
+    monkeypatch.setattr(programs, "draw", None)
     assert_same(by_hmc(finished), unbroken)
     assert contents(finished) == before
     np.testing.assert_array_equal(js.mcmc.read_draws(finished)["x"], unbroken.draws)
@@ -122,7 +123,7 @@ def test_a_run_that_chooses_its_lengths_chooses_the_same_after_each_break(tmp_pa
         init = np.array([500.0, 0.0])
         return by_hmc(folder, init=init, kernel=kernel, num_warmup=None, num_draws=None, thin=1)
 
-    monkeypatch.setattr(_lengths, "_MOST_DOUBLINGS", 2)
+    monkeypatch.setattr(lengths, "_MOST_DOUBLINGS", 2)
     expected, result, breaks = sample(None), None, 0
     assert (expected.num_warmup, expected.num_draws) == (4000, 2048)
     while result is None:
@@ -272,7 +273,7 @@ def test_a_run_saved_without_jumps_goes_on_with_them(tmp_path, monkeypatch):
         return js.mcmc.sample(jax.random.key(0), far_modes, np.zeros(1), kernel=kernel, **sizes)
 
     with monkeypatch.context() as patch:
-        patch.setattr("jaxsample.mcmc._tempering.find_peaks", lambda *_: None)
+        patch.setattr("jaxsample.mcmc._kernels.tempering.find_peaks", lambda *_: None)
         saved = run(1000).draws
     np.testing.assert_array_equal(run(2000).draws[:, :1000], saved)
 

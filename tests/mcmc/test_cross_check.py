@@ -7,7 +7,7 @@ import pytest
 from numpyro.distributions import constraints
 
 import jaxsample as js
-from jaxsample.mcmc import _cross_check
+from jaxsample.mcmc._checks import cross_check
 from tests.helpers import KEY, standard_normal
 
 Y = np.array([0.3, 1.9, 1.1, -0.4, 2.6, 0.9, 1.4, 0.1])
@@ -62,7 +62,7 @@ def without_jacobian(draws):
 def test_wrong_draws_fail(checked, monkeypatch, spoil, culprit):
     target, result, right = checked
     # The same NUTS run serves every comparison.
-    monkeypatch.setattr(_cross_check, "run_nuts", lambda *_, **__: (right.nuts_draws, np.zeros(1)))
+    monkeypatch.setattr(cross_check, "run_nuts", lambda *_, **__: (right.nuts_draws, np.zeros(1)))
     with pytest.warns(js.SamplingWarning, match=f"disagree with NUTS.*{culprit}"):
         check = js.mcmc.cross_check(NUTS_KEY, target, result.replace(draws=spoil(result.draws)))
     assert check.nuts_converged
@@ -71,7 +71,7 @@ def test_wrong_draws_fail(checked, monkeypatch, spoil, culprit):
 
 def test_stuck_draws_cannot_hide_behind_their_large_error(checked, monkeypatch):
     target, result, right = checked
-    monkeypatch.setattr(_cross_check, "run_nuts", lambda *_, **__: (right.nuts_draws, np.zeros(1)))
+    monkeypatch.setattr(cross_check, "run_nuts", lambda *_, **__: (right.nuts_draws, np.zeros(1)))
     stuck = jax.tree.map(lambda x: jnp.repeat(x[:64, :1], x.shape[1], 1), result.draws)
     with pytest.warns(js.SamplingWarning, match="Sample for longer"):
         js.mcmc.cross_check(NUTS_KEY, target, result.replace(draws=stuck))

@@ -6,7 +6,7 @@ import pytest
 
 import jaxsample as js
 from jaxsample._core import loop
-from jaxsample.mcmc import _lengths
+from jaxsample.mcmc._driver import lengths
 from tests.helpers import KEY, assert_mean, compilations, standard_normal
 
 INIT = {"a": 0.0, "b": np.zeros(2)}
@@ -72,8 +72,8 @@ def test_thinning_changes_no_bit():
 
 
 def test_recorded_sizes_reproduce_a_doubled_run(monkeypatch):
-    monkeypatch.setattr(_lengths, "_TARGET_ESS", 10**9)
-    monkeypatch.setattr(_lengths, "_MOST_DOUBLINGS", 2)
+    monkeypatch.setattr(lengths, "_TARGET_ESS", 10**9)
+    monkeypatch.setattr(lengths, "_MOST_DOUBLINGS", 2)
     doubled = sample(num_chains=64)
     assert doubled.num_draws == 1024
     assert "doubled 2 times" in doubled.stop_reason
@@ -82,8 +82,8 @@ def test_recorded_sizes_reproduce_a_doubled_run(monkeypatch):
 
 
 def test_doubling_stops_at_the_memory_limit(monkeypatch):
-    monkeypatch.setattr(_lengths, "_TARGET_ESS", 10**9)
-    monkeypatch.setattr("jaxsample._core.devices.free_memory", lambda: 64 * 300 * 60)
+    monkeypatch.setattr(lengths, "_TARGET_ESS", 10**9)
+    monkeypatch.setattr("jaxsample._core.parallel.devices.free_memory", lambda: 64 * 300 * 60)
     assert "raise thin" in sample(num_chains=64).stop_reason
 
 

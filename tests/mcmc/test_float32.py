@@ -184,7 +184,7 @@ def test_code_that_is_tied_to_float32_is_reported():
 
 
 def test_a_device_with_no_float64_reports_it(monkeypatch):
-    monkeypatch.setattr("jaxsample._core.float64._PLATFORMS_WITH_FLOAT64", ())
+    monkeypatch.setattr("jaxsample._core.numerics.float64._PLATFORMS_WITH_FLOAT64", ())
     with pytest.warns(js.SamplingWarning, match="(?s)log density.*jax_enable_x64"):
         js.mcmc.sample(KEY, lambda x: -(x**2) / 2 - 1e8, 0.0)
 

@@ -9,10 +9,11 @@ from jax.tree_util import Partial
 from scipy import stats
 
 import jaxsample as js
-from jaxsample.mcmc import _ledger, _programs, _tables
-from jaxsample.mcmc._moments import Sums
-from jaxsample.mcmc._thinned import Thinned
-from jaxsample.mcmc._verdict import _judge
+from jaxsample.mcmc import _tables
+from jaxsample.mcmc._checks.verdict import _judge
+from jaxsample.mcmc._driver import draw_buffer, programs
+from jaxsample.mcmc._driver.moments import Sums
+from jaxsample.mcmc._driver.thinned import Thinned
 from tests.hard_targets import REGRESSION_MEAN, conjugate_regression
 from tests.helpers import FALSE_ALARM_RATE, KEY, assert_mean, compilations
 
@@ -37,7 +38,7 @@ def whole():
 
 @pytest.mark.slow(optimised=False)
 def test_the_host_gets_the_same_draws_and_verdict_through_a_short_ring(whole, monkeypatch):
-    monkeypatch.setattr(_ledger, "_LONGEST_RING", 7)
+    monkeypatch.setattr(draw_buffer, "_LONGEST_RING", 7)
     monkeypatch.setattr(_tables, "largest_intermediate", lambda: 1)
     result = run(store="host")
     assert isinstance(result.draws["a"], np.ndarray)
@@ -71,7 +72,7 @@ def test_moments_are_those_of_the_draws(whole):
 
 
 def test_a_longer_run_of_moments_holds_no_more(monkeypatch):
-    held, draw = [], _programs.draw
+    held, draw = [], programs.draw
 
     def measured(*arguments):
         outputs = draw(*arguments)
@@ -79,7 +80,7 @@ def test_a_longer_run_of_moments_holds_no_more(monkeypatch):
         return outputs
 
     run(store="moments")
-    monkeypatch.setattr(_programs, "draw", measured)
+    monkeypatch.setattr(programs, "draw", measured)
     with compilations() as compiled:
         run(store="moments", num_draws=300 * 64)
     assert len(set(held)) == 1
@@ -101,7 +102,7 @@ def test_moments_that_cannot_be_trusted_are_reported(settings, message):
 
 @pytest.mark.slow
 def test_with_few_snapshots_a_short_transient_is_still_seen(monkeypatch):
-    monkeypatch.setattr(_ledger, "_SNAPSHOT_NUMBERS", 1)
+    monkeypatch.setattr(draw_buffer, "_SNAPSHOT_NUMBERS", 1)
     sizes = {"store": "moments", "num_chains": 2048, "num_draws": 4000}
     assert run(**sizes).ok
     with pytest.warns(js.SamplingWarning, match="drifting in a"):
@@ -210,7 +211,7 @@ def test_a_costly_target_never_sees_all_chains_at_once(kernel):
     ],
 )
 def test_bad_settings_are_refused(settings, error, message, monkeypatch):
-    monkeypatch.setattr("jaxsample._core.devices.free_memory", lambda: 10**10)
+    monkeypatch.setattr("jaxsample._core.parallel.devices.free_memory", lambda: 10**10)
     with pytest.raises(error, match=message):
         run(**settings)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax.tree_util import Partial
 
-from jaxsample._core.functions import trace_function
-from jaxsample.mcmc._search import find_maxima
+from jaxsample._core.tracing.functions import trace_function
+from jaxsample.mcmc._modes.search import find_maxima
 from tests.hard_targets import normal_mixture
 from tests.helpers import KEY
 

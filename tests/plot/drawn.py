@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxsample._core.problems import doubtful
+from jaxsample._core.report.problems import doubtful
 
 
 def notes(ax):

@@ -14,7 +14,7 @@ from numpyro.infer.reparam import CircularReparam
 from scipy import special, stats
 
 import jaxsample as js
-from jaxsample._core.functions import trace_function
+from jaxsample._core.tracing.functions import trace_function
 from jaxsample.targets._indices import stray_indices
 from tests.helpers import KEY, assert_mean
 

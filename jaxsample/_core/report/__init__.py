@@ -1,0 +1,1 @@
+"""What results say, and how they print."""

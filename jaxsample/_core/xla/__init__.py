@@ -1,0 +1,1 @@
+"""Compiler options, workarounds and rewrites. None of them belongs to an algorithm."""

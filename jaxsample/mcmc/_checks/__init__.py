@@ -1,0 +1,1 @@
+"""Whether the draws can be trusted."""

@@ -1,0 +1,275 @@
+"""The compiled parts of a run. Bounds, lengths and thinning are traced, so they compile nothing."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxsample import random
+from jaxsample._core.distributions import example_key
+from jaxsample._core.parallel.devices import Devices
+from jaxsample._core.platform import noise_block_size
+from jaxsample._core.report.problems import Problem, invalid, unless
+from jaxsample._core.struct import Struct
+from jaxsample._core.tracing.functions import TracedFunction, traced_functions
+from jaxsample._core.trees import any_of, read_row, write_row
+from jaxsample._core.xla.batch_last import suits_plain_loops
+from jaxsample._core.xla.tuned_jit import tuned_jit
+from jaxsample.mcmc._driver.draw_buffer import DrawBuffer, DrawTransform, Sizes
+from jaxsample.mcmc._driver.split import devices_of
+from jaxsample.mcmc._driver.starts import NUM_TRIES, scatter
+from jaxsample.mcmc._kernel import Kernel, LogDensity
+from jaxsample.targets._indices import stray_indices
+
+Carry = TypeVar("Carry")
+
+# With a block of one, XLA fuses the generator into the step, which is slower.
+_FEWEST_BLOCK_STEPS, _MOST_BLOCK_STEPS = 2, 16
+# Shares of warm-up at which the chains' progress is reviewed, and stragglers are restarted.
+_REVIEW_SHARES = (0.15, 0.22, 0.29, 0.36, 0.43, 0.5)
+
+
+class Chains(Struct):
+    """All that passes from step to step.
+
+    Attributes:
+        anchor: the positions at the last review, half-way through warm-up, which the draws
+            should have forgotten.
+        acceptance, divergences: each chain's totals over all steps since warm-up.
+        tallies: the totals of the kernel's own `tally`.
+    """
+
+    state: Any
+    tuning: Any
+    anchor: PyTree
+    anchor_log_density: Float[Array, " chain"]
+    acceptance: Float[Array, " chain"]
+    divergences: Int[Array, " chain"]
+    tallies: PyTree
+
+
+@tuned_jit(runs_briefly=True, static_argnames="num_chains")
+def start(
+    key: Array,
+    kernel: Kernel,
+    target: LogDensity,
+    to_values: TracedFunction,
+    centre: PyTree,
+    starts: PyTree,
+    num_chains: int,
+) -> tuple[Chains, tuple[Array, Array], tuple[Problem, ...]]:
+    """The first state, the keys for warm-up and for the draws, and what is wrong so far."""
+    start_key, warmup_key, draw_key = random.split(key, 3)
+    if starts is None:
+        state = scatter(start_key, kernel, target, centre, num_chains)
+        message = (
+            f"No start with a finite log density was found in {NUM_TRIES} tries around init. "
+            "Give an init inside the support, declare bounds with constraints=, and look for NaN "
+            "in the data."
+        )
+    else:
+        state = kernel.init(target, starts)
+        message = "The log density is -inf or NaN at {count} of the starts. Move them inside it."
+    lacking = jnp.sum(state.log_density == -jnp.inf)
+    zeros = jnp.zeros_like(state.log_density)
+    tuning = kernel.init_tuning(state)
+    totals = (zeros, zeros.astype(np.int32), _zero_tallies(kernel, target, state, tuning))
+    chains = Chains(state, tuning, state.position, state.log_density, *totals)
+    first = jax.tree.map(lambda leaf: leaf[..., 0], state.position)
+    strays = stray_indices(traced_functions(target)[0], first)
+    # A model's deterministic sites may have indices of their own.
+    if len(jax.tree.leaves(to_values.output)) > len(jax.tree.leaves(first)):
+        strays += unless(
+            any_of([np.False_, *(x.occurred for x in strays)]), stray_indices(to_values, first)
+        )
+    checks = (*strays, invalid(lacking > 0, message, count=lacking), *kernel.check(state))
+    return *_placed(kernel, chains), *devices_of(kernel).replicate(((warmup_key, draw_key), checks))
+
+
+def _zero_tallies(kernel: Kernel, target: LogDensity, state: Any, tuning: Any) -> PyTree:
+    def one_tally(key: Array) -> PyTree:
+        return kernel.tally(*kernel.move(kernel.noise(key, state), target, state, tuning))
+
+    if type(kernel).tally is Kernel.tally:
+        return None
+    return jax.tree.map(jnp.zeros_like, jax.eval_shape(one_tally, example_key()))
+
+
+def _suits_plain_loops(
+    key: Array, kernel: Kernel, target: LogDensity, chains: Chains, *_: Any
+) -> bool:
+    return suits_plain_loops((kernel, target), chains.acceptance.size // devices_of(kernel).count)
+
+
+def _placed(kernel: Kernel, chains: Chains, *others: PyTree) -> Any:
+    """On the same devices after every program, so that the next does not compile again."""
+    return devices_of(kernel).split_where(chains.acceptance.size, (chains, *others))
+
+
+@tuned_jit(plain_loops=_suits_plain_loops)
+def warm_up(
+    key: Array,
+    kernel: Kernel,
+    target: LogDensity,
+    chains: Chains,
+    start: Array,
+    stop: Array,
+    num_warmup: Array,
+) -> Chains:
+    """Warm-up steps `start` to `stop`."""
+
+    def take_step(step: Array, noise: PyTree, chains: Chains) -> Chains:
+        state, info = kernel.move(noise, target, chains.state, chains.tuning)
+        progress = ((step + 1) / num_warmup).astype(np.float32)
+        tuning = kernel.adapt(chains.tuning, state, info, progress)
+
+        def review() -> tuple[Any, PyTree, Array]:
+            restarted = kernel.restart(state, chains.anchor_log_density)
+            return restarted, restarted.position, restarted.log_density
+
+        state, anchor, log_density = lax.cond(
+            jnp.any(step + 1 == (np.array(_REVIEW_SHARES) * num_warmup).astype(np.int32)),
+            review,
+            lambda: (state, chains.anchor, chains.anchor_log_density),
+        )
+        return chains.replace(
+            state=state, tuning=tuning, anchor=anchor, anchor_log_density=log_density
+        )
+
+    return _placed(kernel, _run_steps(key, kernel, chains.state, take_step, chains, start, stop))[0]
+
+
+@tuned_jit(static_argnames="num_draws")
+def empty_store(kernel: Kernel, target: LogDensity, chains: Chains, num_draws: int) -> PyTree:
+    """Room for `num_draws` positions and their statistics, with the draw axis first."""
+    shapes = chains.state.position, _shapes_of_stats(kernel, target, chains)
+    store = jax.tree.map(lambda leaf: jnp.zeros((num_draws, *leaf.shape), leaf.dtype), shapes)
+    return _placed(kernel, chains, store)[1]
+
+
+@tuned_jit(runs_briefly=True)
+def empty_buffer(
+    kernel: Kernel, target: LogDensity, transform: DrawTransform, chains: Chains, sizes: Sizes
+) -> DrawBuffer:
+    stats = _shapes_of_stats(kernel, target, chains)
+    return _placed(
+        kernel, chains, DrawBuffer.empty(*transform(chains.state.position), stats, sizes)
+    )[1]
+
+
+@tuned_jit(plain_loops=_suits_plain_loops, donate_argnames="store")
+def draw(
+    key: Array,
+    kernel: Kernel,
+    target: LogDensity,
+    chains: Chains,
+    store: PyTree,
+    transform: DrawTransform | None,
+    start: Array,
+    stop: Array,
+    offset: Array,
+    thin: Array,
+) -> tuple[Chains, PyTree]:
+    """Steps `start` to `stop` of a segment that begins `offset` steps after warm-up.
+
+    With a `transform`, the store is a `DrawBuffer`.
+    """
+
+    def take_step(step: Array, noise: PyTree, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        state, store, acceptance, divergences, tallies = carry
+        state, info = kernel.move(noise, target, state, chains.tuning)
+        slot = lax.div(step - offset, thin)
+
+        def keep(_: Array, store: PyTree) -> PyTree:
+            if transform is not None:
+                return store.record(slot, *transform(state.position), _stats(state, info))
+            record = state.position, _stats(state, info)
+            return jax.tree.map(lambda rows, row: write_row(rows, slot, row), store, record)
+
+        # A loop of one turn or none: unlike a cond, it never copies the store.
+        store = lax.fori_loop(slot, lax.div(step - offset + 1, thin), keep, store)
+        if info.diverged is not None:
+            divergences += info.diverged
+        acceptance += info.acceptance.astype(acceptance.dtype)
+        tallies = jax.tree.map(jnp.add, tallies, kernel.tally(state, info))
+        return state, store, acceptance, divergences, tallies
+
+    carry = (chains.state, store, chains.acceptance, chains.divergences, chains.tallies)
+    state, store, acceptance, divergences, tallies = _run_steps(
+        key, kernel, chains.state, take_step, carry, offset + start, offset + stop
+    )
+    totals = {"acceptance": acceptance, "divergences": divergences, "tallies": tallies}
+    return _placed(kernel, chains.replace(state=state, **totals), store)
+
+
+@tuned_jit()
+def constrain_draws(
+    to_values: TracedFunction,
+    store: PyTree,
+    chains: Chains,
+    checks: tuple[Problem, ...],
+    devices: Devices,
+) -> tuple[PyTree, dict[str, Array], PyTree, tuple[Problem, ...]]:
+    """Stored records as users see them: draws and statistics, chain x draw x ..., and anchors."""
+    positions, stats = store
+    per_chain = jax.vmap(to_values, in_axes=-1)
+    if to_values.captured:
+        # It reads data, so its intermediates may be too large to hold for all draws at once.
+        draws = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), lax.map(per_chain, positions))
+    else:
+        draws = jax.vmap(per_chain, out_axes=1)(positions)
+    stats, anchor = jax.tree.map(jnp.transpose, stats), per_chain(chains.anchor)
+    draws, stats, anchor = devices.split((draws, stats, anchor), 0)
+    return draws, stats, anchor, (*checks, pole(chains))
+
+
+def pole(chains: Chains) -> Problem:
+    return invalid(
+        jnp.any(chains.state.log_density == jnp.inf),
+        "The log density is +inf somewhere, and chains are stuck there. Look for an overflow or "
+        "a division by zero, and declare bounds with constraints=.",
+    )
+
+
+def _stats(state: Any, info: Any) -> dict[str, Array]:
+    stats = {"log_density": state.log_density, "acceptance": info.acceptance}
+    return stats if info.diverged is None else stats | {"diverged": info.diverged}
+
+
+def _shapes_of_stats(kernel: Kernel, target: LogDensity, chains: Chains) -> dict[str, Any]:
+    def of_one_step(key: Array) -> dict[str, Array]:
+        noise = kernel.noise(key, chains.state)
+        return _stats(*kernel.move(noise, target, chains.state, chains.tuning))
+
+    return jax.eval_shape(of_one_step, example_key())
+
+
+def _run_steps(
+    key: Array,
+    kernel: Kernel,
+    state: Any,
+    take_step: Callable[[Array, PyTree, Carry], Carry],
+    carry: Carry,
+    start: Array,
+    stop: Array,
+) -> Carry:
+    """Step t gets the noise of `fold_in(key, t)`, drawn for a block of steps at a time."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(state.position)) // devices_of(kernel).count
+    block = min(max(noise_block_size() // size, _FEWEST_BLOCK_STEPS), _MOST_BLOCK_STEPS)
+
+    def run_block(index: Array, carry: Carry) -> Carry:
+        first = start + index * block
+        steps = first + np.arange(block, dtype=np.int32)
+        noise = jax.vmap(lambda step: kernel.noise(random.fold_in(key, step), state))(steps)
+
+        def run_step(i: Array, carry: Carry) -> Carry:
+            own = read_row(noise, i)
+            return take_step(first + i, own, carry)
+
+        return lax.fori_loop(0, jnp.minimum(block, stop - first), run_step, carry)
+
+    return lax.fori_loop(0, lax.div(stop - start + block - 1, np.int32(block)), run_block, carry)

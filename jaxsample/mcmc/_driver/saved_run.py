@@ -1,0 +1,208 @@
+"""A run that saves itself as it goes, and resumes from what was saved."""
+
+import math
+import numbers
+import time
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxsample._core.loop import ChunkedLoop
+from jaxsample._core.numerics.float64 import is_widening, reason_for_widening
+from jaxsample._core.numerics.narrowing import NeedsFloat64
+from jaxsample._core.storage.checkpoint import FORMAT, Arrays, Folder
+from jaxsample._core.storage.interrupts import DeferredInterrupt
+from jaxsample._core.storage.stored_trees import by_path, restored, without_keys
+from jaxsample.mcmc._driver import identity
+from jaxsample.mcmc._driver.job import Job
+from jaxsample.mcmc._driver.lengths import Lengths
+from jaxsample.mcmc._driver.run import RunPlan
+from jaxsample.mcmc._driver.saved_draws import fill, named_rows
+from jaxsample.mcmc._driver.streamed_run import StreamedRun
+
+_USUAL_SECONDS = 10.0
+# By default, the run goes on for at least this many times as long as its state takes to save.
+_SPACING = 30
+# The name of the draw buffer in every checkpoint format.
+_BUFFER = "ledger"
+_PROBED = ("values:", "tolerances:")
+
+
+class SaveSchedule(NamedTuple):
+    folder: Folder
+    seconds: float | None
+
+    @classmethod
+    def checked(cls, path: Any, seconds: Any) -> Self | None:
+        if seconds is not None and not (isinstance(seconds, numbers.Real) and float(seconds) >= 0):
+            raise ValueError(f"checkpoint_seconds must be a number, 0 or more; got {seconds!r}.")
+        if path is None and seconds is not None:
+            raise ValueError("checkpoint_seconds needs a folder: pass checkpoint= too.")
+        return (
+            None if path is None else cls(Folder(path), None if seconds is None else float(seconds))
+        )
+
+    def in_working_precision(self) -> Self:
+        """With the folder for float64, if the library has turned to that, now or earlier."""
+        wide = self.folder.for_float64()
+        if is_widening():
+            return self._replace(folder=wide)
+        if wide.last and not jax.enable_x64.value:
+            raise NeedsFloat64(wide.read_record(wide.last)["float64_reason"])
+        return self
+
+    def last_record(self) -> dict[str, Any] | None:
+        return self.folder.read_record(self.folder.last) if self.folder.last else None
+
+
+class SavedRun(StreamedRun):
+    """Each save holds the whole state, but only the draws since the save before."""
+
+    def __init__(
+        self, key: Array, job: Job, thin: int, loop: ChunkedLoop, schedule: SaveSchedule
+    ) -> None:
+        super().__init__(key, job, thin, loop)
+        self._folder, self._seconds = schedule
+        self._settings = identity.settings_of(key, job, thin)
+        self._interrupt = DeferredInterrupt()
+        self._saved_at: tuple[int, ...] | None = None
+        self._due = -math.inf
+
+    def __enter__(self) -> Self:
+        self._interrupt.__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._interrupt.__exit__(*exception)
+
+    def resume(self, lengths: Lengths, given_warmup: int | None) -> Lengths:
+        """Take up the last save, if there is one, and return the lengths with which to go on."""
+        number, devices = self._folder.last, self._job.devices
+        if len(devices.values_of(number)) > 1:
+            raise ValueError(f"The processes do not all see the same {self._folder.path}.")
+        if not number:
+            return lengths
+        record = self._folder.read_record(number)
+        saved, draw_steps = RunPlan(**record["plan"]), record["draw_steps"]
+        self._refuse(identity.other_setting(record["settings"], self._settings))
+        if given_warmup not in (None, saved.num_warmup):
+            self._refuse(f"num_warmup is {saved.num_warmup} there, and {given_warmup} here")
+        state = self._folder.read_arrays(number, "state")
+        is_same_code = (record["jax"], record["format"]) == (identity.jax_in_use(), FORMAT)
+        self._require_same_functions(state, is_same_code)
+
+        plan = saved if given_warmup is None else saved._replace(warmup_retries=0)
+        if lengths.most_draws is None:
+            plan = RunPlan(saved.num_warmup, lengths.plan.num_draws)
+        if plan.num_draws * self._thin < draw_steps:
+            raise ValueError(
+                f"The checkpoint in {self._folder.path} has come further than num_draws. Ask for "
+                f"{-(-draw_steps // self._thin)} or more, and slice the draws."
+            )
+        self._start()
+        # A total that the saving version did not keep starts at zero.
+        state = devices.to_host(by_path("chains.tallies", self._chains.tallies)) | state
+        self._plan, self._chains = plan, restored("chains", self._chains, state)
+        self._warmup_steps, self._draw_steps = record["warmup_steps"], draw_steps
+        if draw_steps:
+            self._make_room(plan.num_draws)
+            held = restored(_BUFFER, self._buffer.replace(ring=None), state)
+            self._buffer = held.replace(ring=self._buffer.ring)
+            if self._rows is not None:
+                fill(named_rows(self._rows), self._folder, record)
+                self._num_moved = self._num_saved = draw_steps // self._thin
+        self._saved_at, self._due = self._progress(), time.monotonic() + self._interval(0)
+        return lengths._replace(plan=plan)
+
+    def _start(self) -> None:
+        self._num_saved = 0
+        super()._start()
+
+    def _after_chunk(self) -> None:
+        # 0 stops every process, 1 saves and 2 goes on.
+        choice = 0 if self._interrupt.is_pending else 1 + (time.monotonic() < self._due)
+        choice = self._job.devices.min_over_processes(choice)
+        if choice < 2:
+            self._save()
+        if choice == 0:
+            raise KeyboardInterrupt(
+                f"Saved {self._warmup_steps:,} warm-up steps and {self._num_saved:,} stored draws "
+                f"per chain in {self._folder.path}. The same call goes on from there."
+            )
+
+    def _after_draws(self) -> None:
+        self._save()
+
+    def _progress(self) -> tuple[int, ...]:
+        assert self._plan is not None
+        return self._plan.num_warmup, self._warmup_steps, self._draw_steps
+
+    def _save(self) -> None:
+        assert self._plan is not None
+        if self._progress() == self._saved_at:
+            return
+        self._move_to_host()
+        first, last = self._num_saved, self._num_moved
+        draws = {name: rows[first:last] for name, rows in named_rows(self._rows).items()}
+        record = {
+            "jax": identity.jax_in_use(),
+            "settings": self._settings,
+            "float64_reason": reason_for_widening(),
+            "has_circles": bool(self._job.target.names_of("circle")),
+            "plan": self._plan._asdict(),
+            "warmup_steps": self._warmup_steps,
+            "draw_steps": self._draw_steps,
+            "draws": [first, last],
+        }
+        state, began = self._state(), time.monotonic()
+        self._write(record, state, draws if last > first else {})
+        sizes = [sum(array.nbytes for array in part.values()) for part in (state, draws)]
+        # Saving less often would not lessen the draws' part of the cost.
+        for_state = (time.monotonic() - began) * sizes[0] / sum(sizes)
+        self._due = time.monotonic() + self._interval(for_state)
+        self._num_saved, self._saved_at = last, self._progress()
+
+    def _state(self) -> Arrays:
+        buffer = self._buffer.replace(ring=None) if self._draw_steps else None
+        leaves = by_path("chains", self._chains) | by_path(_BUFFER, buffer)
+        state = self._job.devices.to_host(jax.tree.map(without_keys, leaves))
+        positions = self._job.devices.to_host(self._chains.state.position)
+        positions = jax.tree.map(identity.spread_over_chains, positions)
+        state |= by_path("positions", positions)
+        for title, arrays in zip(_PROBED, identity.probe(self._job, positions), strict=True):
+            state |= {title + name: np.asarray(array) for name, array in arrays.items()}
+        return state
+
+    def _write(self, record: dict[str, Any], state: Arrays, draws: Arrays) -> None:
+        devices, failure = self._job.devices, None
+        try:
+            if devices.is_first_process:
+                self._folder.write(record, state, draws)
+        except OSError as error:
+            failure = error
+        if not devices.min_over_processes(failure is None):
+            raise failure or OSError(f"The first process could not write to {self._folder.path}.")
+
+    def _interval(self, cost: float) -> float:
+        return max(_USUAL_SECONDS, _SPACING * cost) if self._seconds is None else self._seconds
+
+    def _require_same_functions(self, state: Arrays, is_same_code: bool) -> None:
+        centre = self._job.target.centre
+        positions = jax.tree.unflatten(
+            jax.tree.structure(centre), [state[name] for name in by_path("positions", centre)]
+        )
+        values, tolerances = (
+            {name.removeprefix(part): x for name, x in state.items() if name.startswith(part)}
+            for part in _PROBED
+        )
+        ours, _ = identity.probe(self._job, positions)
+        self._refuse(identity.other_number(values, tolerances, ours, is_same_code))
+
+    def _refuse(self, difference: str | None) -> None:
+        if difference is not None:
+            raise ValueError(
+                f"The checkpoint in {self._folder.path} is of another run: {difference}. It was "
+                "left as it is. Give this run a folder of its own."
+            )

@@ -1,0 +1,1 @@
+"""The search for modes that tempering would pass by."""

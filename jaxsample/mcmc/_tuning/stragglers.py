@@ -1,0 +1,65 @@
+"""Where chains that have fallen far behind start again."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxsample._core.trees import tree_where
+from jaxsample.mcmc._checks.superchains import count_starts
+
+_MOST_INTERVALS_BEHIND = 2
+
+
+def restart_stragglers(state: Any, earlier: Float[Array, " chain"]) -> Any:
+    """Move chains out of regions whose mass is negligible, onto better chains.
+
+    Each superchain has one donor, its own if it has a good chain, so that they stay unmixed.
+    """
+    good, stuck = stragglers(state, earlier)
+    num_starts = count_starts(good.size)
+    superchains = jnp.arange(good.size) % num_starts
+
+    def restart_one_superchain(at: tuple[Any, Array]) -> tuple[Any, Array]:
+        state, stuck = at
+        distance = (superchains - stuck.argmax()) % num_starts
+        donor, moved = jnp.where(good, distance, num_starts).argmin(), stuck & (distance == 0)
+        return copy_chain(state, donor, moved), stuck & ~moved
+
+    return lax.while_loop(lambda at: at[1].any(), restart_one_superchain, (state, stuck))[0]
+
+
+def stragglers(state: Any, earlier: Float[Array, " chain"]) -> tuple[Array, Array]:
+    """Which chains are near the best, and which should leave where they are.
+
+    A region is left only if it would hold under e**-25 of the mass even were it 150 times wider
+    in every dimension, and a chain only if it has hardly climbed since its `earlier` log density.
+    Any other chain stays, as its disagreement is evidence of a second mode.
+    """
+    dimension = sum(leaf[..., 0].size for leaf in jax.tree.leaves(state.position))
+    deficit = state.log_density.max() - state.log_density
+    good = deficit <= 25 + 5 * dimension
+    stuck = ~good & (deficit > _MOST_INTERVALS_BEHIND * (state.log_density - earlier))
+    return good, stuck
+
+
+def copy_chain(state: Any, donor: Int[Array, ""], onto: Bool[Array, " chain"]) -> Any:
+    is_donor = jnp.arange(onto.size) == donor
+
+    def of_donor(leaf: Array) -> Array:
+        # As a sum, it leaves the layout alone, and only the donor passes between devices.
+        zero = jnp.zeros_like(leaf, shape=())
+        return jnp.where(is_donor, leaf, zero).sum(-1, leaf.dtype, keepdims=True)
+
+    return tree_where(onto, jax.tree.map(of_donor, state), state)
+
+
+def take_chains(state: Any, chains: Int[Array, " chain"]) -> Any:
+    def take(leaf: Array) -> Array:
+        # A gather along the last axis would make XLA keep the state transposed all through warm-up.
+        rows = jnp.arange(0, leaf.size, chains.size)[:, None]
+        return leaf.ravel().at[rows + chains].get(mode="promise_in_bounds").reshape(leaf.shape)
+
+    return jax.tree.map(take, state)
