@@ -74,7 +74,7 @@ def ess_per_second() -> None:
 
 
 def diagnostics_cost() -> None:
-    from jaxsample.mcmc._driver import run
+    from jaxsample.mcmc._driver import run, stores
 
     print_header("Posterior", "Sampling, ms", "Verdict, ms", "`summary()`, ms")
     verdicts = []
@@ -88,12 +88,13 @@ def diagnostics_cost() -> None:
 
         return call
 
-    parts = {name: clocked(getattr(run, name)) for name in ("screened_history", "judge_run")}
+    screening = mock.patch.object(stores, "screened_history", clocked(stores.screened_history))
+    judging = mock.patch.object(run, "judge_run", clocked(run.judge_run))
     for name, posterior in _posteriors():
         target, rows = js.from_numpyro(posterior.model, *posterior.args), []
         for seed in range(_ROUNDS):
             verdicts.clear()
-            with mock.patch.multiple(run, **parts):
+            with screening, judging:
                 result, seconds = timed(js.mcmc.sample, jax.random.key(seed), target)
             result.summary()
             rows.append((seconds - sum(verdicts), sum(verdicts), timed(result.summary)[1]))

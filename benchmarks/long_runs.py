@@ -17,7 +17,7 @@ from benchmarks.harness import (
     require,
     timed,
 )
-from jaxsample.mcmc._driver.saved_run import SavedRun
+from jaxsample.mcmc._driver.checkpointer import Checkpointer
 
 RUN_SECONDS = 60
 _rng = np.random.default_rng(0)
@@ -62,14 +62,17 @@ def memory() -> None:
 
 def regression_run(num_draws: int, thin: int, is_saved: bool) -> tuple[float, list[float], float]:
     """Seconds in all, with compiling, and in each save; and a sum of the draws."""
-    save, saves = SavedRun._save, []
+    save, saves = Checkpointer._save, []
 
-    def timed_save(run: SavedRun) -> None:
+    def timed_save(*arguments: object) -> None:
         began = time.perf_counter()
-        save(run)
+        save(*arguments)
         saves.append(time.perf_counter() - began)
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(SavedRun, "_save", timed_save):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(Checkpointer, "_save", timed_save),
+    ):
         result, seconds = timed(
             lambda: js.mcmc.sample(
                 jax.random.key(0),

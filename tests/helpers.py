@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -74,6 +75,10 @@ def collectives(function, *arguments):
 @contextlib.contextmanager
 def compilations():
     """The names of the programs that are compiled inside the block."""
+    # An earlier run that raised may have left programs compiling.
+    for thread in threading.enumerate():
+        if thread.name.startswith("jaxsample-compiler"):
+            thread.join()
     names = []
 
     def listen(event, duration, fun_name=None, **details):

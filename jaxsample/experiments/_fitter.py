@@ -16,8 +16,7 @@ from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc import Result
-from jaxsample.mcmc._driver.run import RunPlan
-from jaxsample.mcmc._sample import unsaved_run
+from jaxsample.mcmc._driver.run import Driver, RunPlan
 
 
 class Fits(NamedTuple):
@@ -81,12 +80,13 @@ class Fitter(Struct):
 
     def _fit_one(self, index: Array, dataset: PyTree) -> Fits:
         key, job = random.fold_in(self.key, index), self.job_for(dataset)
-        run = unsaved_run(key, job, self.thin, ChunkedLoop(progress=False))
-        verdict = run.carry_out(RunPlan(self.num_warmup, self.num_draws))
-        result = run.result(None).replace(num_warmup=0, thin=0)
-        is_curable = ~result.ok & ~any_occurred(verdict.numerical) & ~is_invalid(result.checks)
+        driver = Driver(key, job, self.thin, ChunkedLoop(progress=False))
+        outcome = driver.carry_out(RunPlan(self.num_warmup, self.num_draws))
+        result = driver.result(outcome).replace(num_warmup=0, thin=0)
+        numerical = outcome.verdict.numerical
+        is_curable = ~result.ok & ~any_occurred(numerical) & ~is_invalid(result.checks)
         lengths = jnp.asarray(self.num_warmup), jnp.asarray(self.thin)
-        return Fits(result, is_curable, *lengths, run.ends)
+        return Fits(result, is_curable, *lengths, outcome.ends)
 
 
 def write_rows(everything: PyTree, rows: Any, values: PyTree) -> None:

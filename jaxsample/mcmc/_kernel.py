@@ -2,7 +2,6 @@
 position, a state or an info ends in the chain axis."""
 
 import copy
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
@@ -17,11 +16,10 @@ from jaxsample._core.tracing.functions import TracedFunction, require_scalar, tr
 from jaxsample._core.trees import one_of, tree_where
 from jaxsample._core.xla.fusion import materialize
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.mcmc._conditional import over_chains
+from jaxsample.mcmc._batched import BatchedTarget, LogDensity
 from jaxsample.mcmc._tuning.stragglers import restart_stragglers
 from jaxsample.targets import Target
 
-LogDensity = Callable[[PyTree], Array]
 AnyState = TypeVar("AnyState")
 
 
@@ -148,7 +146,7 @@ class Kernel(Struct):
 
 def log_densities(target: LogDensity, positions: PyTree) -> Float[Array, " chain"]:
     """The log density of each chain, with NaN counted as -inf."""
-    return nan_as_impossible(over_chains(target, positions))
+    return BatchedTarget.of(target).value(positions)
 
 
 def require_nestable(name: str, kernel: Any, is_tempered: bool) -> None:

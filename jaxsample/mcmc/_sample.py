@@ -12,11 +12,10 @@ from jaxsample._core.parallel.devices import MeshLike, as_devices
 from jaxsample._core.parallel.mesh_calls import takes_mesh
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import announce
+from jaxsample.mcmc._driver.checkpointer import Checkpointer, SaveSchedule
 from jaxsample.mcmc._driver.job import Job, Quantities, Store, set_up
 from jaxsample.mcmc._driver.lengths import Lengths, plan_lengths, run_for
-from jaxsample.mcmc._driver.run import DeviceRun, Run
-from jaxsample.mcmc._driver.saved_run import SavedRun, SaveSchedule
-from jaxsample.mcmc._driver.streamed_run import StreamedRun
+from jaxsample.mcmc._driver.run import Driver, Outcome
 from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._tuning.far_tails import with_tails_drawn_in
@@ -119,8 +118,10 @@ def sample(
         with ChunkedLoop(progress, devices) as loop:
             if schedule is None:
                 return _reaching_tails(key, job, thin, loop, lengths)
-            with SavedRun(key, job, thin, loop, schedule) as run:
-                return run.result(run_for(run, run.resume(lengths, num_warmup)))
+            with Checkpointer(key, job, thin, schedule) as checkpointer:
+                driver = Driver(key, job, thin, loop, checkpointer.save)
+                resumed = checkpointer.resume(driver, lengths, num_warmup)
+                return driver.result(*run_for(driver, *resumed))
 
     result = with_enough_precision(attempt)
     announce(result, *filter(None, [result.stop_reason]))
@@ -129,16 +130,15 @@ def sample(
 
 def _reaching_tails(key: Array, job: Job, thin: int, loop: ChunkedLoop, lengths: Lengths) -> Result:
     """A run, and if it falls short of heavy tails, another in which they are light."""
-    run = unsaved_run(key, job, thin, loop)
-    if not job.may_change_variables:
-        return run.result(run_for(run, lengths))
-    stop_reason = run_for(run, lengths, lambda: run.falls_short_of_tails)
-    if not run.falls_short_of_tails:
-        return run.result(stop_reason)
-    job = job.replace(target=with_tails_drawn_in(job.target, run.far_tails.ranges))
-    run = unsaved_run(key, job, thin, loop)
-    return run.result(run_for(run, lengths)).replace(has_drawn_tails_in=True)
+    driver = Driver(key, job, thin, loop)
 
+    def is_curable(outcome: Outcome) -> bool:
+        return job.may_change_variables and outcome.falls_short_of_tails
 
-def unsaved_run(key: Array, job: Job, thin: int, loop: ChunkedLoop) -> Run:
-    return (StreamedRun if job.is_streamed else DeviceRun)(key, job, thin, loop)
+    outcome, stop_reason = run_for(driver, lengths, is_in_vain=is_curable)
+    if not is_curable(outcome):
+        return driver.result(outcome, stop_reason)
+    target = with_tails_drawn_in(job.target, outcome.far_tails.ranges)
+    del outcome
+    driver = Driver(key, job.replace(target=target), thin, loop)
+    return driver.result(*run_for(driver, lengths)).replace(has_drawn_tails_in=True)

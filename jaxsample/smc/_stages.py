@@ -15,12 +15,11 @@ from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct
 from jaxsample._core.xla.fusion import materialize, short_loop
 from jaxsample.mcmc import Kernel, log_densities
+from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._driver.split import devices_of
-from jaxsample.mcmc._kernel import LogDensity
 from jaxsample.random._draws import draw_batch
 from jaxsample.smc._cloud import ancestors_of, pick_across
 from jaxsample.smc._evidence import Evidence
-from jaxsample.targets._reference import Tempered
 
 MOST_STAGES = 1000
 # The rise in power is sought among this many powers of two, so that no prior is too wide.
@@ -66,7 +65,7 @@ class Annealing(Struct):
 
     key: Array
     prior: Distribution
-    log_likelihood: LogDensity
+    log_likelihood: BatchedTarget
     kernel: Kernel
     ess_share: ArrayLike
     max_moves: ArrayLike
@@ -77,8 +76,8 @@ class Annealing(Struct):
         return devices_of(self.kernel)
 
     @property
-    def posterior(self) -> Tempered:
-        return Tempered(self.prior.log_prob, self.log_likelihood, 1.0, jnp.float32(1))
+    def posterior(self) -> BatchedTarget:
+        return self._at(jnp.float32(1))
 
     def begin(self, size: int) -> tuple[Population, tuple[Problem, ...]]:
         positions = draw_batch(self.prior.sample, random.fold_in(self.key, 0), size, axis=-1)
@@ -136,8 +135,8 @@ class Annealing(Struct):
         )
         return self.devices.split_where(len(after), population)
 
-    def _at(self, beta: Array) -> Tempered:
-        return Tempered(self.prior.log_prob, self.log_likelihood, 1.0, beta)
+    def _at(self, beta: Array) -> BatchedTarget:
+        return self.log_likelihood.tempered(beta, self.prior.log_prob)
 
     def _log_likelihoods(self, positions: PyTree) -> Array:
         # Rounding may put a draw on a bound, where it has no position.

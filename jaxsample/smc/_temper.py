@@ -38,7 +38,7 @@ from jaxsample._core.xla.batch_last import suits_plain_loops
 from jaxsample._core.xla.precompile import precompile
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc import HMC, Kernel
-from jaxsample.mcmc._conditional import in_parts
+from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._driver.split import split_over
 from jaxsample.mcmc._kernel import require_nestable
 from jaxsample.mcmc._tables import unwrapped
@@ -167,7 +167,7 @@ def temper(
         most = warmup // 16 if max_moves is None else max_moves
         most = as_count("max_moves", most, maximum=2**20)
         part = part_size(batch_size, share, posterior.log_likelihood)
-        costly = in_parts(posterior.log_likelihood, part)
+        costly = BatchedTarget.of(posterior.log_likelihood, part)
         job = Annealing(key, posterior.prior, costly, own, ess_share, np.int32(most), np.int32(1))
         most_again = warmup if max_moves is None else most
         return _run(devices.replicate(job), posterior.target, size, most_again, progress)

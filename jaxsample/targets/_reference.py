@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
@@ -11,26 +10,11 @@ from jaxsample import random
 from jaxsample._core.distributions import Distribution, as_distribution, as_joint_pair
 from jaxsample._core.numerics.float64 import widened
 from jaxsample._core.report.names import Name, map_named
-from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction, require_like
 from jaxsample._core.trees import cast_like, shapes_as_text
 from jaxsample.random._draws import as_fast_distribution, trace_sampler
 from jaxsample.targets._supports import off_zero, with_random_radius
 from jaxsample.targets._target import Target
-
-
-class Tempered(Struct):
-    """The log density `reference_power * reference(x) + power * other(x)`."""
-
-    reference: Callable[[PyTree], Array]
-    other: Callable[[PyTree], Array]
-    reference_power: Array | float
-    power: Array
-
-    def __call__(self, position: PyTree) -> Array:
-        base, other = self.reference(position), self.other(position)
-        base = jnp.where(self.reference_power == 0, 0, self.reference_power * base)
-        return (base + self.power * other).astype(other.dtype)
 
 
 def as_reference(

@@ -12,7 +12,7 @@ from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import dimension_of, write_row
 from jaxsample.diagnostics._screen import screened_per_chain
-from jaxsample.mcmc._conditional import in_parts, over_chains
+from jaxsample.mcmc._batched import map_chains
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.moments import Sums
 from jaxsample.mcmc._driver.thinned import Thinned
@@ -38,7 +38,7 @@ class DrawTransform(Struct):
 
     def __call__(self, positions: PyTree) -> tuple[PyTree, PyTree]:
         def on_device(own: DrawTransform, positions: PyTree) -> tuple[PyTree, PyTree]:
-            return over_chains(in_parts(own.of_one, own.batch_size), positions)
+            return map_chains(own.of_one, own.batch_size, positions)
 
         return self.devices.shard_map(on_device, self, positions)
 

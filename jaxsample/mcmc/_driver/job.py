@@ -15,10 +15,10 @@ from jaxsample._core.report.names import named_leaves
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import count_rows, dimension_of, num_bytes
+from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._checks.superchains import count_starts
-from jaxsample.mcmc._conditional import in_parts
 from jaxsample.mcmc._driver.split import Split, devices_of, split_over
-from jaxsample.mcmc._kernel import Kernel, LogDensity
+from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._kernels.gibbs import Gibbs
 from jaxsample.mcmc._kernels.hmc import HMC
 from jaxsample.mcmc._kernels.random_walk import RandomWalk
@@ -56,8 +56,8 @@ class Job(Struct):
         return devices_of(self.kernel)
 
     @property
-    def log_density(self) -> LogDensity:
-        return in_parts(self.target.log_density, self.batch_size)
+    def log_density(self) -> BatchedTarget:
+        return BatchedTarget.of(self.target.log_density, self.batch_size)
 
     @property
     def is_scattered(self) -> bool:

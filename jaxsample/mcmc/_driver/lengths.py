@@ -12,8 +12,9 @@ from jaxsample._core.report.problems import any_occurred
 from jaxsample._core.trees import num_bytes
 from jaxsample.diagnostics._screen import SCREENED_DRAWS
 from jaxsample.mcmc._checks.verdict import Verdict
+from jaxsample.mcmc._driver.draw_buffer import Sizes
 from jaxsample.mcmc._driver.job import Job
-from jaxsample.mcmc._driver.run import Run, RunPlan
+from jaxsample.mcmc._driver.run import Driver, Outcome, RunPlan, RunState
 
 _TARGET_ESS = 10_000
 # Where the verdict sees few draws, their ESS need only reach this share of their number.
@@ -73,29 +74,39 @@ def plan_lengths(
 
 
 def run_for(
-    run: Run, lengths: Lengths, is_in_vain: Callable[[], bool] = lambda: False
-) -> str | None:
-    """Carry the run out. If it chose its own length, return why it ended."""
-    plan, most_draws = lengths
-    wanted = int(min(_TARGET_ESS, _REACHABLE_SHARE * run.num_screened))
+    driver: Driver,
+    lengths: Lengths,
+    state: RunState | None = None,
+    is_in_vain: Callable[[Outcome], bool] = lambda _: False,
+) -> tuple[Outcome, str | None]:
+    """Carry the run out. If it chose its own length, also say why it ended."""
+    (plan, most_draws), job = lengths, driver.job
+    # The draws that the verdict can see bound the ESS that it can find.
+    num_screened = math.inf if job.keeps_all else Sizes.of(job).snapshots * job.num_chains
+    wanted = int(min(_TARGET_ESS, _REACHABLE_SHARE * num_screened))
     while True:
-        verdict = run.carry_out(plan)
-        if most_draws is None or is_in_vain():
-            return None
+        outcome = driver.carry_out(plan, state)
+        state, verdict = outcome.state, outcome.verdict
+        if most_draws is None or is_in_vain(outcome):
+            return outcome, None
         if reason_for_float64(verdict.numerical):
-            return "The run stopped early, as a longer one would round in the same way."
+            return outcome, "The run stopped early, as a longer one would round in the same way."
         is_unmixed = any_occurred(verdict.mixing)
         is_badly_tuned = is_unmixed or any_occurred([verdict.divergence])
         if plan.warmup_retries and is_badly_tuned and not any_occurred(verdict.numerical):
             plan = RunPlan(
                 _WARMUP_GROWTH * plan.num_warmup, plan.num_draws, plan.warmup_retries - 1
             )
+            # Or the draws that are given up would be held all through the next attempt.
+            del outcome
+            state = None
             continue
-        if not (float(verdict.ess_bulk) < wanted or is_unmixed):
-            return f"The run stopped on reaching a bulk ESS of {wanted:,}."
+        ess = float(verdict.ess_bulk)
+        if not (ess < wanted or is_unmixed):
+            return outcome, f"The run stopped on reaching a bulk ESS of {wanted:,}."
         if reason := _reason_to_stop(plan, verdict, most_draws):
-            return f"The run stopped at a bulk ESS of about {verdict.ess_bulk:,.0f}, as {reason}."
-        figures = (float(verdict.ess_bulk), float(verdict.rhat)) if is_unmixed else None
+            return outcome, f"The run stopped at a bulk ESS of about {ess:,.0f}, as {reason}."
+        figures = (ess, float(verdict.rhat)) if is_unmixed else None
         plan = RunPlan(plan.num_warmup, 2 * plan.num_draws, 0, plan.doublings + 1, figures)
 
 

@@ -1,7 +1,7 @@
 """The compiled parts of a run. Bounds, lengths and thinning are traced, so they compile nothing."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxsample import random
+from jaxsample._core.arguments import is_concrete
 from jaxsample._core.distributions import example_key
 from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.platform import noise_block_size
@@ -33,6 +34,15 @@ _FEWEST_BLOCK_STEPS, _MOST_BLOCK_STEPS = 2, 16
 _REVIEW_SHARES = (0.15, 0.22, 0.29, 0.36, 0.43, 0.5)
 
 
+class Functions(NamedTuple):
+    """A job's functions, with their data on its devices."""
+
+    kernel: Kernel
+    target: LogDensity
+    to_values: TracedFunction
+    judged: TracedFunction | None
+
+
 class Chains(Struct):
     """All that passes from step to step.
 
@@ -50,6 +60,11 @@ class Chains(Struct):
     acceptance: Float[Array, " chain"]
     divergences: Int[Array, " chain"]
     tallies: PyTree
+
+
+def as_counts(*counts: Any) -> Any:
+    """Arguments that compile nothing anew. In a sweep, some are traced."""
+    return (np if is_concrete(counts) else jnp).array(counts, np.int32)
 
 
 @tuned_jit(runs_briefly=True, static_argnames="num_chains")
@@ -144,7 +159,7 @@ def warm_up(
 
 
 @tuned_jit(static_argnames="num_draws")
-def empty_store(kernel: Kernel, target: LogDensity, chains: Chains, num_draws: int) -> PyTree:
+def empty_segment(kernel: Kernel, target: LogDensity, chains: Chains, num_draws: int) -> PyTree:
     """Room for `num_draws` positions and their statistics, with the draw axis first."""
     shapes = chains.state.position, _shapes_of_stats(kernel, target, chains)
     store = jax.tree.map(lambda leaf: jnp.zeros((num_draws, *leaf.shape), leaf.dtype), shapes)
@@ -174,7 +189,7 @@ def draw(
     offset: Array,
     thin: Array,
 ) -> tuple[Chains, PyTree]:
-    """Steps `start` to `stop` of a segment that begins `offset` steps after warm-up.
+    """Steps `start` to `stop` after warm-up, into a store that begins at step `offset`.
 
     With a `transform`, the store is a `DrawBuffer`.
     """
@@ -200,7 +215,7 @@ def draw(
 
     carry = (chains.state, store, chains.acceptance, chains.divergences, chains.tallies)
     state, store, acceptance, divergences, tallies = _run_steps(
-        key, kernel, chains.state, take_step, carry, offset + start, offset + stop
+        key, kernel, chains.state, take_step, carry, start, stop
     )
     totals = {"acceptance": acceptance, "divergences": divergences, "tallies": tallies}
     return _placed(kernel, chains.replace(state=state, **totals), store)
@@ -211,9 +226,8 @@ def constrain_draws(
     to_values: TracedFunction,
     store: PyTree,
     chains: Chains,
-    checks: tuple[Problem, ...],
     devices: Devices,
-) -> tuple[PyTree, dict[str, Array], PyTree, tuple[Problem, ...]]:
+) -> tuple[PyTree, dict[str, Array], PyTree, Problem]:
     """Stored records as users see them: draws and statistics, chain x draw x ..., and anchors."""
     positions, stats = store
     per_chain = jax.vmap(to_values, in_axes=-1)
@@ -224,7 +238,7 @@ def constrain_draws(
         draws = jax.vmap(per_chain, out_axes=1)(positions)
     stats, anchor = jax.tree.map(jnp.transpose, stats), per_chain(chains.anchor)
     draws, stats, anchor = devices.split((draws, stats, anchor), 0)
-    return draws, stats, anchor, (*checks, pole(chains))
+    return draws, stats, anchor, pole(chains)
 
 
 def pole(chains: Chains) -> Problem:

@@ -18,8 +18,8 @@ from jaxsample._core.report.problems import Problem, doubtful
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import dimension_of
+from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._checks.balance import Flows, trial_flows
-from jaxsample.mcmc._conditional import Conditional, as_conditional
 from jaxsample.mcmc._kernel import (
     Info,
     Kernel,
@@ -49,12 +49,11 @@ class GibbsInfo(Info):
     flows: Flows | None
 
 
-class _GivenRest(Struct):
-    function: Callable[[PyTree, PyTree], Array]
+class _Join(Struct):
     names: Names = static()
 
-    def __call__(self, part: PyTree, given: tuple[PyTree, PyTree]) -> Array:
-        return self.function(with_part(given[0], self.names, part), given[1])
+    def __call__(self, rest: PyTree, part: PyTree) -> PyTree:
+        return with_part(rest, self.names, part)
 
 
 class Gibbs(Kernel):
@@ -301,8 +300,6 @@ def _in_block(names: Names) -> str:
     return f"In block {names!r}: ".replace("{", "{{").replace("}", "}}")
 
 
-def _block(target: LogDensity, position: PyTree, names: Names) -> tuple[Conditional, PyTree]:
+def _block(target: LogDensity, position: PyTree, names: Names) -> tuple[BatchedTarget, PyTree]:
     """A block's target given the rest, and its positions."""
-    whole = as_conditional(target)
-    given = whole.replace(function=_GivenRest(whole.function, names), given=(position, whole.given))
-    return given, part_of(position, names)
+    return BatchedTarget.of(target).given(position, _Join(names)), part_of(position, names)

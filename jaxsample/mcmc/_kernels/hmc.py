@@ -9,11 +9,10 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, is_concrete
-from jaxsample._core.distributions import nan_as_impossible
 from jaxsample._core.report.problems import Problem, invalid
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import NOT_DIFFERENTIABLE, TracedFunction
-from jaxsample.mcmc._conditional import over_chains
+from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._flat import FlatState, Layout, Matrix, flatten, require_real
 from jaxsample.mcmc._kernel import Kernel, LogDensity, accept_or_reject
 from jaxsample.mcmc._tuning.hmc import HMCTuning
@@ -163,17 +162,8 @@ class HMC(Kernel):
 def _value_and_gradient(
     target: LogDensity, positions: PyTree
 ) -> tuple[Float[Array, " chain"], Matrix]:
-    # A traced target can be an argument of jit, which then differentiates it once for all uses.
-    compute = _shared_gradient if isinstance(target, Struct) else _gradient
-    return compute(target, positions)
-
-
-def _gradient(target: LogDensity, positions: PyTree) -> tuple[Float[Array, " chain"], Matrix]:
-    log_density, gradient = over_chains(target, positions, jax.value_and_grad)
-    return nan_as_impossible(log_density), flatten(gradient)
-
-
-_shared_gradient = jax.jit(_gradient)
+    log_density, gradient = BatchedTarget.of(target).value_and_grad(positions)
+    return log_density, flatten(gradient)
 
 
 def _force(gradient: Matrix) -> Matrix:

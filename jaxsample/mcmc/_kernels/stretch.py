@@ -18,7 +18,7 @@ from jaxsample._core.report.problems import Problem, invalid
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.fusion import materialize
-from jaxsample.mcmc._conditional import for_chains
+from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._flat import FlatState, Layout, Matrix, flatten, require_real
 from jaxsample.mcmc._kernel import (
     Info,
@@ -111,7 +111,7 @@ class Stretch(Kernel):
             flat, log_density = state.flat[:, own], state.log_density[own]
             first, second = _partners(others, shifts, num_ensembles)
             proposed = flat + factors[own] * (jnp.where(is_stretch[own], flat, second) - first)
-            new = log_densities(for_chains(target, own), state.layout.unflatten(proposed))
+            new = BatchedTarget.of(target).for_chains(own).value(state.layout.unflatten(proposed))
             log_ratio = new - log_density + log_volumes[own]
             return accept_or_reject(uniform[own], log_ratio, (proposed, new), (flat, log_density))
 

@@ -22,6 +22,7 @@ from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import cast_like, dimension_of, one_of
 from jaxsample._core.xla.fusion import materialize
+from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, Report, log_densities, require_nestable
 from jaxsample.mcmc._kernels.hmc import HMC
 from jaxsample.mcmc._modes.jumps import find_peaks, jump, missed_mode
@@ -29,7 +30,7 @@ from jaxsample.mcmc._modes.peaks import Peaks
 from jaxsample.mcmc._tuning.ladder import Ladder
 from jaxsample.random._draws import draw_batch
 from jaxsample.targets import Target
-from jaxsample.targets._reference import Tempered, as_free_reference, as_reference
+from jaxsample.targets._reference import as_free_reference, as_reference
 
 # Where a state has last been: nowhere yet, at the reference, or at the target after that.
 _NEW, _RISING, _FALLING = np.int8(0), np.int8(1), np.int8(2)
@@ -162,7 +163,7 @@ class ParallelTempering(Kernel):
         log_reference, ladder = self.reference.log_prob, tuning.ladder
 
         def explore(noise: Any, beta: Array, positions: PyTree, tuning: Any) -> tuple[Any, ...]:
-            tempered = Tempered(log_reference, target, 1 - beta, beta)
+            tempered = BatchedTarget.of(target).tempered(beta, log_reference, 1 - beta)
             moved = self.kernel.move(noise, tempered, self.kernel.init(tempered, positions), tuning)
             return moved, moved[0].position
 

@@ -2,7 +2,6 @@
 
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import tree_where
-from jaxsample.mcmc._conditional import over_chains
+from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._flat import Layout, Matrix, flatten
 from jaxsample.mcmc._kernel import LogDensity, log_densities
 
@@ -29,7 +28,11 @@ class FlatDensity(Struct):
         return _usable(log_densities(self.target, self.layout.unflatten(flat)), flat)
 
     def with_gradient(self, flat: Matrix) -> tuple[Float[Array, " point"], Matrix]:
-        return _with_gradient(self, flat)
+        values, gradients = BatchedTarget.of(self.target).value_and_grad(
+            self.layout.unflatten(flat)
+        )
+        values, gradient = _usable(values, flat), flatten(gradients)
+        return values, jnp.where(jnp.isfinite(gradient) & (values > -jnp.inf), gradient, 0)
 
 
 class Climbers(Struct):
@@ -100,15 +103,6 @@ def climb(density: FlatDensity, starts: Matrix, first_reach: Matrix) -> tuple[Ma
         (0, climbers),
     )
     return climbers.flat, climbers.log_density
-
-
-@jax.jit
-def _with_gradient(density: FlatDensity, flat: Matrix) -> tuple[Float[Array, " point"], Matrix]:
-    values, gradients = over_chains(
-        density.target, density.layout.unflatten(flat), jax.value_and_grad
-    )
-    values, gradient = _usable(values, flat), flatten(gradients)
-    return values, jnp.where(jnp.isfinite(gradient) & (values > -jnp.inf), gradient, 0)
 
 
 def _usable(log_density: Array, flat: Matrix) -> Array:

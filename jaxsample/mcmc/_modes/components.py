@@ -17,7 +17,7 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.tracing.fingerprint import bind_equation, operations_of
 from jaxsample._core.tracing.functions import TracedFunction, trace_function
-from jaxsample.mcmc._conditional import Conditional, as_conditional
+from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._kernel import LogDensity
 
 _MASKED = -1e30
@@ -31,14 +31,16 @@ class _Value(NamedTuple):
     depth: int
 
 
-def by_component(target: LogDensity, position: PyTree, count: int) -> Conditional | None:
+def by_component(target: LogDensity, position: PyTree, count: int) -> BatchedTarget | None:
     """A target for `count` chains, each with its own components. None if it has no mixture."""
     traced, depths = trace_function("target", target, position), []
     jax.eval_shape(lambda x: depths.append(_whole(traced, x, jnp.int32(0)).depth), position)
     if depths[0] < 1:
         return None
     choices = jnp.arange(count, dtype=np.int32)
-    return Conditional(Partial(_log_density, traced), choices, as_conditional(target).batch_size)
+    return BatchedTarget(
+        Partial(_log_density, traced), choices, BatchedTarget.of(target).batch_size
+    )
 
 
 def _log_density(target: TracedFunction, position: PyTree, choice: Array) -> Array:

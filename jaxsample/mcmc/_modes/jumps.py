@@ -13,7 +13,7 @@ from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import Problem
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.mcmc._conditional import in_parts
+from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._flat import Layout, flatten
 from jaxsample.mcmc._kernel import LogDensity, accept_or_reject
 from jaxsample.mcmc._modes.climb import FlatDensity
@@ -26,7 +26,7 @@ _NUM_TRIALS = 2**17
 
 def find_peaks(target: TracedFunction, reference: Distribution, centre: PyTree) -> Peaks | None:
     """From `centre` and draws of the reference. None if jumps are known not to be needed."""
-    density = in_parts(target, part_size(None, FEWEST_DRAWS, target))
+    density = BatchedTarget.of(target, part_size(None, FEWEST_DRAWS, target))
     maxima, is_needed = _search(density, reference.sample, centre)
     if maxima is None or (is_eager() and not is_needed):
         return None

@@ -1,4 +1,4 @@
-"""A run that saves itself as it goes, and resumes from what was saved."""
+"""Saving a run as it goes, and resuming from what was saved."""
 
 import math
 import numbers
@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.numerics.float64 import is_widening, reason_for_widening
 from jaxsample._core.numerics.narrowing import NeedsFloat64
 from jaxsample._core.storage.checkpoint import FORMAT, Arrays, Folder
@@ -18,9 +17,9 @@ from jaxsample._core.storage.stored_trees import by_path, restored, without_keys
 from jaxsample.mcmc._driver import identity
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.lengths import Lengths
-from jaxsample.mcmc._driver.run import RunPlan
+from jaxsample.mcmc._driver.run import Driver, RunPlan, RunState
 from jaxsample.mcmc._driver.saved_draws import fill, named_rows
-from jaxsample.mcmc._driver.streamed_run import StreamedRun
+from jaxsample.mcmc._driver.stores import StreamedStore
 
 _USUAL_SECONDS = 10.0
 # By default, the run goes on for at least this many times as long as its state takes to save.
@@ -28,6 +27,18 @@ _SPACING = 30
 # The name of the draw buffer in every checkpoint format.
 _BUFFER = "ledger"
 _PROBED = ("values:", "tolerances:")
+
+
+class _Progress(NamedTuple):
+    num_warmup: int
+    warmup_steps: int
+    draw_steps: int
+    num_rows: int
+
+    @classmethod
+    def of(cls, state: RunState) -> Self:
+        rows = _store_of(state).num_rows
+        return cls(state.plan.num_warmup, state.warmup_steps, state.draw_steps, rows)
 
 
 class SaveSchedule(NamedTuple):
@@ -57,17 +68,15 @@ class SaveSchedule(NamedTuple):
         return self.folder.read_record(self.folder.last) if self.folder.last else None
 
 
-class SavedRun(StreamedRun):
+class Checkpointer:
     """Each save holds the whole state, but only the draws since the save before."""
 
-    def __init__(
-        self, key: Array, job: Job, thin: int, loop: ChunkedLoop, schedule: SaveSchedule
-    ) -> None:
-        super().__init__(key, job, thin, loop)
+    def __init__(self, key: Array, job: Job, thin: int, schedule: SaveSchedule) -> None:
+        self._job, self._thin = job, thin
         self._folder, self._seconds = schedule
         self._settings = identity.settings_of(key, job, thin)
         self._interrupt = DeferredInterrupt()
-        self._saved_at: tuple[int, ...] | None = None
+        self._saved_at: _Progress | None = None
         self._due = -math.inf
 
     def __enter__(self) -> Self:
@@ -77,21 +86,23 @@ class SavedRun(StreamedRun):
     def __exit__(self, *exception: Any) -> None:
         self._interrupt.__exit__(*exception)
 
-    def resume(self, lengths: Lengths, given_warmup: int | None) -> Lengths:
-        """Take up the last save, if there is one, and return the lengths with which to go on."""
+    def resume(
+        self, driver: Driver, lengths: Lengths, given_warmup: int | None
+    ) -> tuple[Lengths, RunState | None]:
+        """The lengths with which to go on, and the state in the last save, if there is one."""
         number, devices = self._folder.last, self._job.devices
         if len(devices.values_of(number)) > 1:
             raise ValueError(f"The processes do not all see the same {self._folder.path}.")
         if not number:
-            return lengths
+            return lengths, None
         record = self._folder.read_record(number)
         saved, draw_steps = RunPlan(**record["plan"]), record["draw_steps"]
         self._refuse(identity.other_setting(record["settings"], self._settings))
         if given_warmup not in (None, saved.num_warmup):
             self._refuse(f"num_warmup is {saved.num_warmup} there, and {given_warmup} here")
-        state = self._folder.read_arrays(number, "state")
+        arrays = self._folder.read_arrays(number, "state")
         is_same_code = (record["jax"], record["format"]) == (identity.jax_in_use(), FORMAT)
-        self._require_same_functions(state, is_same_code)
+        self._require_same_functions(arrays, is_same_code)
 
         plan = saved if given_warmup is None else saved._replace(warmup_retries=0)
         if lengths.most_draws is None:
@@ -101,79 +112,75 @@ class SavedRun(StreamedRun):
                 f"The checkpoint in {self._folder.path} has come further than num_draws. Ask for "
                 f"{-(-draw_steps // self._thin)} or more, and slice the draws."
             )
-        self._start()
+        state = driver.start(plan)
         # A total that the saving version did not keep starts at zero.
-        state = devices.to_host(by_path("chains.tallies", self._chains.tallies)) | state
-        self._plan, self._chains = plan, restored("chains", self._chains, state)
-        self._warmup_steps, self._draw_steps = record["warmup_steps"], draw_steps
+        arrays = devices.to_host(by_path("chains.tallies", state.chains.tallies)) | arrays
+        chains, store = restored("chains", state.chains, arrays), _store_of(state)
         if draw_steps:
-            self._make_room(plan.num_draws)
-            held = restored(_BUFFER, self._buffer.replace(ring=None), state)
-            self._buffer = held.replace(ring=self._buffer.ring)
-            if self._rows is not None:
-                fill(named_rows(self._rows), self._folder, record)
-                self._num_moved = self._num_saved = draw_steps // self._thin
-        self._saved_at, self._due = self._progress(), time.monotonic() + self._interval(0)
-        return lengths._replace(plan=plan)
+            store.make_room(chains, plan.num_draws)
+            held = restored(_BUFFER, store.buffer.replace(ring=None), arrays)
+            store.buffer = held.replace(ring=store.buffer.ring)
+            if store.rows is not None:
+                fill(named_rows(store.rows), self._folder, record)
+                store.num_rows = draw_steps // self._thin
+        state = state._replace(
+            chains=chains, warmup_steps=record["warmup_steps"], draw_steps=draw_steps
+        )
+        self._saved_at, self._due = _Progress.of(state), time.monotonic() + self._interval(0)
+        return lengths._replace(plan=plan), state
 
-    def _start(self) -> None:
-        self._num_saved = 0
-        super()._start()
-
-    def _after_chunk(self) -> None:
+    def save(self, state: RunState, is_done: bool) -> None:
+        """Save the run if it is done, if a save is due, or after Ctrl-C, which then stops it."""
+        if is_done:
+            self._save(state)
+            return
         # 0 stops every process, 1 saves and 2 goes on.
         choice = 0 if self._interrupt.is_pending else 1 + (time.monotonic() < self._due)
         choice = self._job.devices.min_over_processes(choice)
         if choice < 2:
-            self._save()
+            self._save(state)
         if choice == 0:
+            num_draws = _store_of(state).num_rows
             raise KeyboardInterrupt(
-                f"Saved {self._warmup_steps:,} warm-up steps and {self._num_saved:,} stored draws "
-                f"per chain in {self._folder.path}. The same call goes on from there."
+                f"Saved {state.warmup_steps:,} warm-up steps and {num_draws:,} stored draws per "
+                f"chain in {self._folder.path}. The same call goes on from there."
             )
 
-    def _after_draws(self) -> None:
-        self._save()
-
-    def _progress(self) -> tuple[int, ...]:
-        assert self._plan is not None
-        return self._plan.num_warmup, self._warmup_steps, self._draw_steps
-
-    def _save(self) -> None:
-        assert self._plan is not None
-        if self._progress() == self._saved_at:
+    def _save(self, state: RunState) -> None:
+        store, before = _store_of(state), self._saved_at
+        store.flush(state.chains, state.draw_steps // self._thin)
+        if (progress := _Progress.of(state)) == before:
             return
-        self._move_to_host()
-        first, last = self._num_saved, self._num_moved
-        draws = {name: rows[first:last] for name, rows in named_rows(self._rows).items()}
+        first = before.num_rows if before and before.num_warmup == progress.num_warmup else 0
+        last = progress.num_rows
+        draws = {name: rows[first:last] for name, rows in named_rows(store.rows).items()}
         record = {
             "jax": identity.jax_in_use(),
             "settings": self._settings,
             "float64_reason": reason_for_widening(),
             "has_circles": bool(self._job.target.names_of("circle")),
-            "plan": self._plan._asdict(),
-            "warmup_steps": self._warmup_steps,
-            "draw_steps": self._draw_steps,
+            "plan": state.plan._asdict(),
+            "warmup_steps": state.warmup_steps,
+            "draw_steps": state.draw_steps,
             "draws": [first, last],
         }
-        state, began = self._state(), time.monotonic()
-        self._write(record, state, draws if last > first else {})
-        sizes = [sum(array.nbytes for array in part.values()) for part in (state, draws)]
+        arrays, began = self._arrays(state), time.monotonic()
+        self._write(record, arrays, draws if last > first else {})
+        sizes = [sum(array.nbytes for array in part.values()) for part in (arrays, draws)]
         # Saving less often would not lessen the draws' part of the cost.
         for_state = (time.monotonic() - began) * sizes[0] / sum(sizes)
-        self._due = time.monotonic() + self._interval(for_state)
-        self._num_saved, self._saved_at = last, self._progress()
+        self._saved_at, self._due = progress, time.monotonic() + self._interval(for_state)
 
-    def _state(self) -> Arrays:
-        buffer = self._buffer.replace(ring=None) if self._draw_steps else None
-        leaves = by_path("chains", self._chains) | by_path(_BUFFER, buffer)
-        state = self._job.devices.to_host(jax.tree.map(without_keys, leaves))
-        positions = self._job.devices.to_host(self._chains.state.position)
+    def _arrays(self, state: RunState) -> Arrays:
+        buffer = state.store.buffer.replace(ring=None) if state.draw_steps else None
+        leaves = by_path("chains", state.chains) | by_path(_BUFFER, buffer)
+        arrays = self._job.devices.to_host(jax.tree.map(without_keys, leaves))
+        positions = self._job.devices.to_host(state.chains.state.position)
         positions = jax.tree.map(identity.spread_over_chains, positions)
-        state |= by_path("positions", positions)
-        for title, arrays in zip(_PROBED, identity.probe(self._job, positions), strict=True):
-            state |= {title + name: np.asarray(array) for name, array in arrays.items()}
-        return state
+        arrays |= by_path("positions", positions)
+        for title, probed in zip(_PROBED, identity.probe(self._job, positions), strict=True):
+            arrays |= {title + name: np.asarray(array) for name, array in probed.items()}
+        return arrays
 
     def _write(self, record: dict[str, Any], state: Arrays, draws: Arrays) -> None:
         devices, failure = self._job.devices, None
@@ -206,3 +213,8 @@ class SavedRun(StreamedRun):
                 f"The checkpoint in {self._folder.path} is of another run: {difference}. It was "
                 "left as it is. Give this run a folder of its own."
             )
+
+
+def _store_of(state: RunState) -> StreamedStore:
+    assert isinstance(state.store, StreamedStore)
+    return state.store
