@@ -14,7 +14,8 @@ CHECKED = {
     "decoding": ["_blocks", "_race", "_rejection", "_search", "_shortlist"],
     "diagnostics": ["_ranks", "_screen"],
     "direct": ["_bound", "_cells"],
-    "estimate": ["_moments", "_verdict", "_weighted"],
+    "_core": ["numerics.moments"],
+    "estimate": ["_verdict", "_weighted"],
     "mcmc": [
         "_flat",
         "_tuning.history",

@@ -1,10 +1,14 @@
-"""How many draws to take through users' functions at a time."""
+"""Taking rows through a function in batches, and how large those are."""
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count
 from jaxsample._core.platform import largest_intermediate, noise_block_size
@@ -13,8 +17,42 @@ from jaxsample._core.tracing.functions import TracedFunction
 _FEWEST = 256
 # A batch's widest array may be this many times the size of a block of noise.
 _WIDEST = 16
-_WIDEST_UNPARTED = 4
+_WIDEST_UNBATCHED = 4
 _WIDEST_BY_JAXPR: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
+
+
+def even_batches(count: int, most: int) -> tuple[int, int]:
+    """The number and size of the fewest equal batches, of at most `most`, that cover `count`."""
+    num_batches = -(-count // most)
+    return num_batches, -(-count // num_batches)
+
+
+def map_batches(
+    function: Callable[..., PyTree], arguments: tuple[PyTree, ...], most: int, axis: int = 0
+) -> PyTree:
+    """`function(*arguments)`, on at most `most` rows at a time.
+
+    The rows lie along `axis` of the arguments, and along the first axis of the outputs.
+    """
+    count = jax.tree.leaves(arguments)[0].shape[axis]
+    if count <= most:
+        return function(*arguments)
+    num_batches, size = even_batches(count, most)
+    # The last batch overlaps the one before, so that one compiled body serves them all.
+    last_start = count - size
+
+    def run_batch(index: Array) -> PyTree:
+        def read(rows: Array) -> Array:
+            start = jnp.minimum(index * size, last_start)
+            return lax.dynamic_slice_in_dim(rows, start, size, axis, allow_negative_indices=False)
+
+        return function(*jax.tree.map(read, arguments))
+
+    def join(batches: Array) -> Array:
+        rows = batches.reshape(num_batches * size, *batches.shape[2:])
+        return rows if len(rows) == count else jnp.concatenate([rows[:last_start], batches[-1]])
+
+    return jax.tree.map(join, lax.map(run_batch, jnp.arange(num_batches)))
 
 
 def batch_size(*functions: TracedFunction, most: int | None = None) -> int:
@@ -25,14 +63,14 @@ def batch_size(*functions: TracedFunction, most: int | None = None) -> int:
     return max(_FEWEST, 1 << max(fitting.bit_length() - 1, 0))
 
 
-def part_size(given: int | None, count: int, *functions: TracedFunction) -> int | None:
+def memory_batch_size(given: int | None, count: int, *functions: TracedFunction) -> int | None:
     """How many of `count` examples to evaluate at a time, unless it is `given`; None for all."""
     if given is not None:
         return size if (size := as_count("batch_size", given)) < count else None
     widest = max(map(widest_per_example, functions))
     argument = max(sum(_argument_sizes(function)) for function in functions)
-    # Parts gain nothing where the examples themselves, which are all held, are about as large.
-    if count * widest <= largest_intermediate() or widest <= _WIDEST_UNPARTED * argument:
+    # Batches gain nothing where the examples themselves, which are all held, are about as large.
+    if count * widest <= largest_intermediate() or widest <= _WIDEST_UNBATCHED * argument:
         return None
     return 1 << max((largest_intermediate() // widest).bit_length() - 1, 0)
 

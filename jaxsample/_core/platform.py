@@ -31,6 +31,6 @@ def largest_intermediate() -> int:
     return 2**25 if on_cpu() else 2**28
 
 
-def tile_rows(width: int, values_in_cache: int) -> int:
+def cache_batch_size(width: int, values_in_cache: int) -> int:
     """How many rows to take through a job together. An accelerator wants all that it can hold."""
     return max(1, (values_in_cache if on_cpu() else 2**28) // width)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsample._core.arguments import Shape, is_concrete, is_finite, working_dtype
+from jaxsample._core.batches import map_batches
 from jaxsample._core.report.problems import fault_if, first_fault
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._arguments import (
@@ -20,8 +21,8 @@ from jaxsample.decoding._arguments import (
     to_int32,
     to_rows,
 )
+from jaxsample.decoding._batches import batch_for_one_pass
 from jaxsample.decoding._faults import Fault
-from jaxsample.decoding._tiles import in_tiles, tile_for_one_pass
 
 _FINITE = Rule(is_finite, "finite")
 _RULES = {
@@ -111,7 +112,7 @@ class Adjustments(Struct):
         def count(outputs: Array, seen: Array) -> Array:
             return jnp.zeros(width, np.int32).at[outputs].add(1, **_DROP_PADDING)[seen]
 
-        counts = in_tiles(jax.vmap(count), (outputs, seen), tile_for_one_pass(width))
+        counts = map_batches(jax.vmap(count), (outputs, seen), batch_for_one_pass(width))
         repetition, presence, frequency = (self.penalties[name][:, None] for name in _RULES)
         rows = jnp.arange(len(logits))[:, None]
         before = logits[rows, seen]

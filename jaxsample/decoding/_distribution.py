@@ -8,12 +8,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxsample._core.batches import map_batches
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import tree_where
 from jaxsample._core.xla.jitted import broadcasting
+from jaxsample.decoding._batches import batch_for_one_pass
 from jaxsample.decoding._blocks import Blocks
 from jaxsample.decoding._filters import Cutoff, Filters
-from jaxsample.decoding._tiles import in_tiles, tile_for_one_pass
 
 
 class Distributions(Struct):
@@ -58,13 +59,13 @@ class Distributions(Struct):
 @jax.custom_jvp
 def log_totals(rows: Distributions) -> Float[Array, "rows 1"]:
     """What to subtract from `log_weights`."""
-    return in_tiles(_log_totals, (rows,), tile_for_one_pass(rows.logits.shape[1]))
+    return map_batches(_log_totals, (rows,), batch_for_one_pass(rows.logits.shape[1]))
 
 
 @log_totals.defjvp
 @broadcasting
 def _log_totals_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    # Differentiating the tiles would pass over the whole batch once for each of them.
+    # Differentiating the batches would pass over the whole batch once for each of them.
     return jax.jvp(_log_totals, primals, tangents)
 
 

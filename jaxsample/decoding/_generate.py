@@ -26,7 +26,7 @@ from jaxsample.decoding._arguments import (
 from jaxsample.decoding._draw import LogProbs, Settings, as_report
 from jaxsample.decoding._filters import as_filters
 from jaxsample.decoding._results import Generation
-from jaxsample.decoding._sequences import Job, advance, begin, finish
+from jaxsample.decoding._sequences import Request, advance, begin, finish
 
 
 def generate(
@@ -85,13 +85,15 @@ def generate(
         as_adjustments(adjustments, (*batch, width), dtype, keeps_history=True),
         *as_report(log_probs, 0, width),
     )
-    job = Job(as_row_keys(key, batch), as_token_ids("prompts", ids, width), ends, settings)
+    request = Request(as_row_keys(key, batch), as_token_ids("prompts", ids, width), ends, settings)
 
-    job, rows = begin(job, cache, first_logits, output, length)
+    request, rows = begin(request, cache, first_logits, output, length)
     num_turns = length + (ids.shape[-1] if logits is None else 0)
     with ChunkedLoop(progress) as loop:
         loop.plan(num_turns)
-        rows = loop.run("Generating", lambda *state: advance(traced, job, *state), rows, num_turns)
+        rows = loop.run(
+            "Generating", lambda *state: advance(traced, request, *state), rows, num_turns
+        )
     return finish(rows, batch)
 
 

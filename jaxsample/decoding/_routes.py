@@ -9,22 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxsample._core.batches import map_batches
 from jaxsample._core.parallel.sharding import varying
 from jaxsample._core.report.problems import fault_if, first_fault
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import tree_where
 from jaxsample._core.xla.jitted import broadcasting
 from jaxsample.decoding import _rejection, _search
+from jaxsample.decoding._batches import (
+    batch_for_many_passes,
+    batch_for_one_pass,
+    where_needed,
+)
 from jaxsample.decoding._blocks import Blocks
 from jaxsample.decoding._faults import Fault
 from jaxsample.decoding._filters import Cutoff, Filters
 from jaxsample.decoding._shortlist import LARGEST_K, NARROW, always_fits, shortlist
-from jaxsample.decoding._tiles import (
-    in_tiles,
-    tile_for_many_passes,
-    tile_for_one_pass,
-    where_needed,
-)
 
 # A shortlist, and one more key for a row, need about as much memory as rows of these widths.
 _SHORTLIST_WIDTH = 4096
@@ -60,7 +60,7 @@ def select(
         function = functools.partial(_route, finds_cutoff=finds_cutoff)
         if logits.shape[1] >= _SHORTLIST_WIDTH:
             return function(*arguments)
-        return in_tiles(function, arguments, tile_for_one_pass(_SHORTLIST_WIDTH))
+        return map_batches(function, arguments, batch_for_one_pass(_SHORTLIST_WIDTH))
 
     select_rows.def_vmap(functools.partial(_as_more_rows, select_rows, route))
     return select_rows(*varying((keys, logits, filters, fault)))
@@ -74,8 +74,8 @@ def _as_more_rows(
     if size and not any(jax.tree.leaves(is_mapped[1:])):
         # Only the keys differ, so the work on the logits is shared.
         keys, *shared = arguments
-        tile = tile_for_one_pass(_KEY_WIDTH * max(keys.shape[1], 1))
-        each = in_tiles(jax.vmap(lambda keys: route(keys, *shared)), (keys,), tile)
+        batch = batch_for_one_pass(_KEY_WIDTH * max(keys.shape[1], 1))
+        each = map_batches(jax.vmap(lambda keys: route(keys, *shared)), (keys,), batch)
         selection = jax.tree.map(lambda leaf: leaf[0], each).replace(tokens=each.tokens)
         return selection, jax.tree.map(lambda _: False, selection).replace(tokens=True)
 
@@ -116,14 +116,14 @@ def _route(
     pending &= ~(is_short if always_fits(width) else fits)
 
     if width > NARROW:
-        tile, needed = tile_for_many_passes(width), pending & has_top_k
-        cutoff = where_needed(needed, _search.top_k_cutoff, (rows, filters, needed), cutoff, tile)
+        batch, needed = batch_for_many_passes(width), pending & has_top_k
+        cutoff = where_needed(needed, _search.top_k_cutoff, (rows, filters, needed), cutoff, batch)
         if keys is not None:
             tokens = _by_rejection(pending, keys, rows, filters, cutoff, tokens)
         if finds_cutoff:
             needed = pending & (filters.top_p < 1)
             arguments = (rows, filters, cutoff, needed)
-            cutoff = where_needed(needed, _search.top_p_cutoff, arguments, cutoff, tile)
+            cutoff = where_needed(needed, _search.top_p_cutoff, arguments, cutoff, batch)
     tokens = jnp.where(fault == 0, tokens, -1)
     return Selection(tokens, cutoff, rows.best, fault)
 
@@ -151,14 +151,14 @@ def _by_rejection(
         _rejection.first_candidate,
         (keys, rows, filters, top_k),
         (settled, rows.best),
-        tile_for_one_pass(width),
+        batch_for_one_pass(width),
     )
 
     # Mapped over keys, a `cond` on the candidates would copy the logits once for each key.
     @jax.custom_batching.sequential_vmap
     def settle(is_open: Array, candidate: _rejection.Candidate, *rest: PyTree) -> Array:
-        arguments, tile = (candidate, *rest), tile_for_many_passes(width)
-        return where_needed(is_open, _rejection.settle, arguments, candidate, tile).token
+        arguments, batch = (candidate, *rest), batch_for_many_passes(width)
+        return where_needed(is_open, _rejection.settle, arguments, candidate, batch).token
 
     is_open = ~candidate.is_kept & ((filters.top_p < 1) | (filters.min_p > 0))
     return settle(is_open, candidate, nucleus, keys, rows, filters)

@@ -23,7 +23,7 @@ from jaxsample.decoding._faults import Fault
 from jaxsample.decoding._results import Generation
 
 
-class Job(Struct):
+class Request(Struct):
     """What stays fixed during the loop."""
 
     keys: Array
@@ -56,17 +56,17 @@ class Sequences(Struct):
 
 @tuned_jit(static_argnums=(3, 4))
 def begin(
-    job: Job, cache: PyTree, logits: Array | None, output: jax.ShapeDtypeStruct, length: int
-) -> tuple[Job, Sequences]:
+    request: Request, cache: PyTree, logits: Array | None, output: jax.ShapeDtypeStruct, length: int
+) -> tuple[Request, Sequences]:
     """Flatten the batch. `logits` are given if the cache has read the prompts."""
-    batch, (width,), dtype = job.prompts.shape[:-1], output.shape, working_dtype(output.dtype)
+    batch, (width,), dtype = request.prompts.shape[:-1], output.shape, working_dtype(output.dtype)
 
     def as_rows(ids: Array) -> Array:
         return to_rows(to_int32(ids), batch, ids.shape[-1:])
 
-    prompts = as_rows(job.prompts)
+    prompts = as_rows(request.prompts)
     prompts = jnp.take_along_axis(prompts, jnp.argsort(prompts < 0, axis=1, stable=True), 1)
-    end_tokens, settings = as_rows(job.end_tokens), job.settings.flattened(batch, dtype)
+    end_tokens, settings = as_rows(request.end_tokens), request.settings.flattened(batch, dtype)
     num_rows = len(prompts)
     num_unread = jnp.sum((prompts >= 0) & (logits is None), 1, np.int32)
     fault = first_fault(
@@ -95,20 +95,22 @@ def begin(
         ended=jnp.zeros(num_rows, bool),
         fault=fault,
     )
-    return Job(split_into_rows(job.keys, batch), prompts, end_tokens, settings), sequences
+    return Request(split_into_rows(request.keys, batch), prompts, end_tokens, settings), sequences
 
 
 @tuned_jit(donate_argnums=2)
-def advance(step: TracedFunction, job: Job, rows: Sequences, start: int, stop: int) -> Sequences:
+def advance(
+    step: TracedFunction, request: Request, rows: Sequences, start: int, stop: int
+) -> Sequences:
     """Take turns `start` to `stop`, or fewer if every row has stopped."""
 
     def take_turn(state: tuple[Array, Sequences]) -> tuple[Array, Sequences]:
         turn, rows = state
         is_reading = turn < rows.num_unread
-        rows, tokens = _extend(job, rows, rows.is_running & ~is_reading)
+        rows, tokens = _extend(request, rows, rows.is_running & ~is_reading)
         is_fed = (rows.is_running & is_reading) | (tokens >= 0)
-        if job.prompts.shape[1]:
-            tokens = jnp.where(is_reading, job.prompts.at[:, turn].get(mode="clip"), tokens)
+        if request.prompts.shape[1]:
+            tokens = jnp.where(is_reading, request.prompts.at[:, turn].get(mode="clip"), tokens)
         at_stop = _copy_rows(~is_fed & ~rows.is_saved, rows.model, rows.at_stop)
         logits, cache = jax.vmap(step)(rows.model.cache, jnp.where(is_fed, tokens, 0))
         model = Model(cache, logits.astype(rows.model.logits.dtype))
@@ -133,14 +135,16 @@ def _finish(model: Model, rows: Sequences, batch: Shape) -> Generation:
     )
 
 
-def _extend(job: Job, rows: Sequences, is_due: Bool[Array, " rows"]) -> tuple[Sequences, Array]:
+def _extend(
+    request: Request, rows: Sequences, is_due: Bool[Array, " rows"]
+) -> tuple[Sequences, Array]:
     """Draw and record a token for each row that is due one. The others get -1."""
-    adjustments = job.settings.adjustments.counting(job.prompts, rows.tokens)
+    adjustments = request.settings.adjustments.counting(request.prompts, rows.tokens)
     # Keyed by the row's own length, so that its neighbours' prompts do not shift its noise.
     drawn = draw(
-        jax.vmap(random.fold_in)(job.keys, rows.lengths),
+        jax.vmap(random.fold_in)(request.keys, rows.lengths),
         rows.model.logits,
-        job.settings.replace(adjustments=adjustments),
+        request.settings.replace(adjustments=adjustments),
         fault_if(~is_due, Fault.IDLE),
     )
     room = rows.tokens.shape[1]
@@ -151,7 +155,7 @@ def _extend(job: Job, rows: Sequences, is_due: Bool[Array, " rows"]) -> tuple[Se
         (drawn.tokens, drawn.log_probs),
     )
     lengths = rows.lengths + drawn.ok
-    ended = rows.ended | (drawn.ok & (drawn.tokens[:, None] == job.end_tokens).any(1))
+    ended = rows.ended | (drawn.ok & (drawn.tokens[:, None] == request.end_tokens).any(1))
     fault = jnp.where(is_due, drawn.fault, rows.fault)
     is_running = ~ended & (lengths < room) & (fault == 0)
     rows = rows.replace(tokens=tokens, log_probs=log_probs, lengths=lengths, ended=ended)

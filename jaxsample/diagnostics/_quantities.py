@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree, Shaped
 
 from jaxsample._core.arguments import as_arrays
+from jaxsample._core.batches import map_batches
 from jaxsample._core.xla.tuned_jit import tuned_jit
 
 Chains = Float[Array, "chain draw"]
@@ -41,15 +42,8 @@ def stack(draws: PyTree) -> Float[Array, "quantity chain draw"]:
 
 def map_stacked(function: Callable[..., PyTree], *stacked: Array) -> PyTree:
     """Apply a function of one quantity to all, in batches of equal size."""
-    count = len(stacked[0])
-    num_batches = min(count, math.ceil(stacked[0].size / _BATCH_ELEMENTS))
-    if num_batches <= 1:
-        return jax.vmap(function)(*stacked)
-    size = math.ceil(count / num_batches)
-    # The last batch repeats a quantity, so that one program serves all.
-    batches = np.minimum(np.arange(math.ceil(count / size) * size), count - 1).reshape(-1, size)
-    outputs = jax.lax.map(lambda rows: jax.vmap(function)(*(x[rows] for x in stacked)), batches)
-    return jax.tree.map(lambda out: out.reshape(-1, *out.shape[2:])[:count], outputs)
+    most = max(_BATCH_ELEMENTS // max(math.prod(stacked[0].shape[1:]), 1), 1)
+    return map_batches(jax.vmap(function), stacked, most)
 
 
 @tuned_jit(static_argnums=0)

@@ -29,6 +29,7 @@ from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import read_row, write_row
 from jaxsample._core.xla.tuned_jit import tuned_jit
+from jaxsample.diffusion._batches import Batching
 from jaxsample.diffusion._denoiser import PREDICTIONS, as_conditions, trace_denoiser
 from jaxsample.diffusion._schedule import Schedule, require_schedule
 from jaxsample.diffusion._solvers import (
@@ -39,7 +40,6 @@ from jaxsample.diffusion._solvers import (
     as_clip,
     is_deterministic,
 )
-from jaxsample.diffusion._tiles import Tiling
 from jaxsample.diffusion._times import (
     as_time_steps,
     off_centre,
@@ -117,20 +117,20 @@ def sample(
 
     dtype = as_wide_dtype(getattr(start, "dtype", float) if dtype is None else dtype)
     traced = trace_denoiser(denoiser, jax.ShapeDtypeStruct(shape, dtype), conditions)
-    tiling = Tiling.of(traced, count, batch_size)
-    key, tiles, state, rows = _begin(
-        key, solver, tiling, start, (conditions, weights), shape, dtype
+    batching = Batching.of(traced, count, batch_size)
+    key, batches, state, rows = _begin(
+        key, solver, batching, start, (conditions, weights), shape, dtype
     )
     prediction = as_choice("prediction", prediction, PREDICTIONS)
     padded = jnp.pad(times, (0, max(len(schedule) - len(times), 0) + 1), constant_values=-1)
     steps = (schedule, solver, padded, np.int32(len(times)))
-    step = _Step(key, traced, *steps, rows, null, as_clip(clip), tiling, prediction)
-    num_turns = tiling.num_tiles * len(times)
+    step = _Step(key, traced, *steps, rows, null, as_clip(clip), batching, prediction)
+    num_turns = batching.num_batches * len(times)
     is_plain = not traced.program.has_products
-    (tiles, _), _ = scan_steps(
-        "Denoising", step, (tiles, state), num_turns, progress, plain_loops=is_plain
+    (batches, _), _ = scan_steps(
+        "Denoising", step, (batches, state), num_turns, progress, plain_loops=is_plain
     )
-    samples, problem, offset = _finish(tiling, tiles)
+    samples, problem, offset = _finish(batching, batches)
     raise_if_invalid([problem])
     if start is None and is_deterministic(solver):
         warn_unless_centred(schedule, times, offset)
@@ -172,7 +172,7 @@ def _as_guidance(guidance: ArrayLike | None, null: PyTree, count: int) -> Array 
 
 
 class _Step(Struct):
-    """One step of one tile. `rows` holds the conditions and the weights of guidance, in tiles.
+    """One step of one batch. `rows` holds the conditions and the weights of guidance, in batches.
 
     `times` is filled with -1 to one length, so that a new number of steps reuses the program.
     """
@@ -186,37 +186,37 @@ class _Step(Struct):
     rows: PyTree
     null: PyTree
     clip: Array | None
-    tiling: Tiling
+    batching: Batching
     prediction: str = static()
 
     def __call__(
         self, carry: tuple[Array, SolverState], turn: Array
     ) -> tuple[tuple[Array, SolverState], None]:
-        tiles, state = carry
-        tile, index = jnp.divmod(turn, self.num_steps)
+        batches, state = carry
+        batch, index = jnp.divmod(turn, self.num_steps)
         state = jax.lax.cond(
-            index == 0, lambda: self.solver.init(read_row(tiles, tile)), lambda: state
+            index == 0, lambda: self.solver.init(read_row(batches, batch)), lambda: state
         )
         t, next_t = read_row(self.times, index), read_row(self.times, index + 1)
-        rows = read_row(self.rows, tile)
+        rows = read_row(self.rows, batch)
         # A backward pass runs the denoiser again, rather than keep its insides for every step.
         output = jax.checkpoint(self._predict)(state.x, t, *rows)
         key = random.fold_in(self.key, turn)
         state, _ = advance(
             key, self.solver, self.schedule, output, t, next_t, state, self.clip, self.prediction
         )
-        return (write_row(tiles, tile, state.x), state), None
+        return (write_row(batches, batch, state.x), state), None
 
     def _predict(self, x: Array, t: Array, conditions: PyTree, weights: Array | None) -> Array:
         def denoised(condition: PyTree, is_batched: bool) -> Array:
             flags = (True, False, is_batched)
-            return self.tiling.apply(self.denoiser, flags, x, t, condition).astype(x.dtype)
+            return self.batching.apply(self.denoiser, flags, x, t, condition).astype(x.dtype)
 
         output = denoised(conditions, True)
         if weights is None:
             return output
         plain = denoised(self.null, False)
-        others = range(x.ndim - 1) if self.tiling.axis else range(1, x.ndim)
+        others = range(x.ndim - 1) if self.batching.axis else range(1, x.ndim)
         weights = jnp.expand_dims(weights, others)
         return plain + weights.astype(x.dtype) * (output - plain)
 
@@ -225,7 +225,7 @@ class _Step(Struct):
 def _begin(
     key: Array,
     solver: Solver,
-    tiling: Tiling,
+    batching: Batching,
     start: Array | None,
     rows: PyTree,
     shape: Shape,
@@ -233,15 +233,17 @@ def _begin(
 ) -> tuple[Array, Array, SolverState, PyTree]:
     key, start_key = random.split(key)
     if start is None:
-        tiles = tiling.split(random.normal(start_key, (tiling.num_samples, *shape), dtype))
+        batches = batching.split(random.normal(start_key, (batching.num_samples, *shape), dtype))
     else:
-        tiles = tiling.split(jnp.broadcast_to(start, (tiling.num_samples, *shape)).astype(dtype))
-    return key, tiles, solver.init(tiles[0]), tiling.split(rows)
+        batches = batching.split(
+            jnp.broadcast_to(start, (batching.num_samples, *shape)).astype(dtype)
+        )
+    return key, batches, solver.init(batches[0]), batching.split(rows)
 
 
 @tuned_jit(runs_briefly=True)
-def _finish(tiling: Tiling, tiles: Array) -> tuple[Array, Problem, Array]:
-    samples = tiling.join(tiles)
+def _finish(batching: Batching, batches: Array) -> tuple[Array, Problem, Array]:
+    samples = batching.join(batches)
     is_bad = ~jnp.isfinite(samples).all(tuple(range(1, samples.ndim)), keepdims=True)
     problem = invalid(
         is_bad.any(),

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxsample._core.batches import batch_size
+from jaxsample._core.batches import batch_size, map_batches
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.fusion import materialize, top_k
@@ -151,7 +151,5 @@ def _divide(left: Array, right: Array, pieces: int) -> Float[Array, "edge n"]:
 
 
 def _evaluate(log_density: TracedFunction, points: Array) -> Array:
-    size = min(batch_size(log_density), points.size)
-    batches = jnp.pad(points.ravel(), (0, -points.size % size), mode="edge").reshape(-1, size)
-    logs = lax.map(jax.vmap(log_density), batches).astype(points.dtype)
-    return logs.ravel()[: points.size].reshape(points.shape)
+    logs = map_batches(jax.vmap(log_density), (points.ravel(),), batch_size(log_density))
+    return logs.astype(points.dtype).reshape(points.shape)

@@ -27,7 +27,7 @@ from jaxsample.direct._proposals import (
     rough_target,
     support_problems,
 )
-from jaxsample.direct._rejection_loop import MOST_ATTEMPTS, Job, Tally, advance, begin
+from jaxsample.direct._rejection_loop import MOST_ATTEMPTS, RejectionTask, Tally, advance, begin
 from jaxsample.direct._rounded_draws import Watched, num_watched, rounding_problems
 
 _MOST_SAMPLES = 2**30
@@ -101,14 +101,14 @@ def rejection(
     size = min(size, max(_SMALLEST_BLOCK, 1 << (2 * count).bit_length()))
     most_blocks = min(math.ceil(most / size), _MOST_BLOCKS)
     loop_key, probe_key = random.split(as_key(key))
-    job = Job(loop_key, pair, log_bound, np.int32(most_blocks), count, size)
-    job = job if is_eager() else lax.stop_gradient(job)
+    task = RejectionTask(loop_key, pair, log_bound, np.int32(most_blocks), count, size)
+    task = task if is_eager() else lax.stop_gradient(task)
 
     with ChunkedLoop(progress=False) as loop:
         # Each attempt, and the pilot, may use the whole allowance.
         turns = (MOST_ATTEMPTS + 1) * most_blocks
-        samples, tally = loop.run("", lambda *state: advance(job, *state), begin(job), turns)
-    result, watched = _conclude(probe_key, job, tally)
+        samples, tally = loop.run("", lambda *state: advance(task, *state), begin(task), turns)
+    result, watched = _conclude(probe_key, task, tally)
     result = result.replace(checks=(*rounding_problems(watched), *result.checks))
     if not is_concrete(result.checks):
         samples = blank_if(is_invalid(result.checks), samples)
@@ -116,9 +116,9 @@ def rejection(
 
 
 @tuned_jit(runs_briefly=True)
-def _conclude(key: Array, job: Job, tally: Tally) -> tuple[Rejection, Watched]:
-    bound, is_estimated = tally.bound, job.given_bound is None
-    proposed = tally.num_blocks.astype(bound.log_value.dtype) * job.block_size
+def _conclude(key: Array, task: RejectionTask, tally: Tally) -> tuple[Rejection, Watched]:
+    bound, is_estimated = tally.bound, task.given_bound is None
+    proposed = tally.num_blocks.astype(bound.log_value.dtype) * task.block_size
     rate = tally.num_accepted / proposed
     is_endless = bound.is_endless | (tally.largest == np.inf)
     advice = (
@@ -141,7 +141,7 @@ def _conclude(key: Array, job: Job, tally: Tally) -> tuple[Rejection, Watched]:
             ratio=jnp.exp(tally.largest),
         ),
         invalid(
-            (tally.num_accepted < job.num_samples) & ~tally.is_exceeded & ~is_endless,
+            (tally.num_accepted < task.num_samples) & ~tally.is_exceeded & ~is_endless,
             "Only {accepted} of {proposed:.3g} proposals were accepted, too few to finish within "
             "max_proposals. The log bound is {bound:.5g} and the largest log ratio seen "
             "{largest:.5g}. Move the proposal closer to the target, or raise max_proposals.",
@@ -154,18 +154,18 @@ def _conclude(key: Array, job: Job, tally: Tally) -> tuple[Rejection, Watched]:
     figures = rate, jnp.log(rate) + bound.log_value, jnp.sqrt((1 - rate) / tally.num_accepted)
     rate, log_normalizer, stderr = blank_if(any_occurred(fatal), figures)
     support_key, draw_key = random.split(key)
-    draws = job.pair.draw(draw_key, num_watched(job.num_samples, job.block_size))
+    draws = task.pair.draw(draw_key, num_watched(task.num_samples, task.block_size))
     doubts = (
-        *support_problems(support_key, job.pair, _PROBES),
+        *support_problems(support_key, task.pair, _PROBES),
         coarse_density(tally.log_target),
-        rough_target(job.pair, draws),
+        rough_target(task.pair, draws),
     )
     # The chance of acceptance is the term whose mean the rate estimates.
     watched = Watched(
         jax.tree.map(lambda leaf: leaf[None], draws),
         jnp.ones(1),
-        job.pair.proposal.sample,
-        Partial(_chances, job.pair, bound.log_value),
+        task.pair.proposal.sample,
+        Partial(_chances, task.pair, bound.log_value),
         (rate / jnp.sqrt(tally.num_accepted))[None],
     )
     result = Rejection(

@@ -21,7 +21,7 @@ MOST_ATTEMPTS = 3
 _SLACK = 1e-4
 
 
-class Job(Struct):
+class RejectionTask(Struct):
     key: Array
     pair: Pair
     given_bound: Array | None
@@ -44,43 +44,47 @@ class Tally(Struct):
     def is_exceeded(self) -> Array:
         return self.largest > self.bound.log_value + _SLACK
 
-    def is_hopeless(self, job: Job) -> Array:
+    def is_hopeless(self, task: RejectionTask) -> Array:
         """Whether even a generous guess at the rate falls short within the limit."""
         generous = self.num_accepted + 6 * jnp.sqrt(self.num_accepted.astype(np.float32)) + 20
-        is_slow = generous * job.most_blocks < job.num_samples * self.num_blocks.astype(np.float32)
-        return (is_slow | (self.num_blocks >= job.most_blocks)) & (
-            self.num_accepted < job.num_samples
+        is_slow = generous * task.most_blocks < task.num_samples * self.num_blocks.astype(
+            np.float32
+        )
+        return (is_slow | (self.num_blocks >= task.most_blocks)) & (
+            self.num_accepted < task.num_samples
         )
 
-    def needs_bound(self, job: Job) -> Array:
-        may_restart = job.given_bound is None and self.attempts < MOST_ATTEMPTS
+    def needs_bound(self, task: RejectionTask) -> Array:
+        may_restart = task.given_bound is None and self.attempts < MOST_ATTEMPTS
         return self.is_exceeded & may_restart & ~self.bound.is_endless
 
 
 @tuned_jit()
-def begin(job: Job) -> tuple[PyTree, Tally]:
+def begin(task: RejectionTask) -> tuple[PyTree, Tally]:
     def empty(leaf: jax.ShapeDtypeStruct) -> Array:
-        return jnp.zeros((job.num_samples, *leaf.shape), leaf.dtype)
+        return jnp.zeros((task.num_samples, *leaf.shape), leaf.dtype)
 
-    zero, nothing = jnp.zeros((), np.int32), jnp.full((), -np.inf, job.pair.dtype)
+    zero, nothing = jnp.zeros((), np.int32), jnp.full((), -np.inf, task.pair.dtype)
     # With no bound yet, the first block exceeds it and so serves as the pilot.
-    value = nothing if job.given_bound is None else job.given_bound.astype(nothing.dtype)
+    value = nothing if task.given_bound is None else task.given_bound.astype(nothing.dtype)
     bound = Bound(value, jnp.zeros((), bool))
-    tally = Tally(bound, zero + (job.given_bound is not None), zero, zero, nothing, nothing)
-    return jax.tree.map(empty, job.pair.proposal.sample.output), tally
+    tally = Tally(bound, zero + (task.given_bound is not None), zero, zero, nothing, nothing)
+    return jax.tree.map(empty, task.pair.proposal.sample.output), tally
 
 
 @tuned_jit(donate_argnums=1)
-def advance(job: Job, state: tuple[PyTree, Tally], start: int, stop: int) -> tuple[PyTree, Tally]:
+def advance(
+    task: RejectionTask, state: tuple[PyTree, Tally], start: int, stop: int
+) -> tuple[PyTree, Tally]:
     """Propose blocks `start` to `stop`, or fewer if the outcome is settled."""
 
     def propose(state: tuple[Array, PyTree, Tally]) -> tuple[Array, PyTree, Tally]:
         block, samples, tally = state
-        draw_key, accept_key, climb_key = random.split(random.fold_in(job.key, block), 3)
-        points = job.pair.draw(draw_key, job.block_size)
-        log_target, log_proposal = job.pair.log_densities(points)
+        draw_key, accept_key, climb_key = random.split(random.fold_in(task.key, block), 3)
+        points = task.pair.draw(draw_key, task.block_size)
+        log_target, log_proposal = task.pair.log_densities(points)
         chance = jnp.exp(log_ratio(log_target, log_proposal) - tally.bound.log_value)
-        is_accepted = random.uniform(accept_key, job.block_size, chance.dtype) < chance
+        is_accepted = random.uniform(accept_key, task.block_size, chance.dtype) < chance
         samples, count = _append(samples, tally.num_accepted, points, is_accepted)
         tally = tally.replace(
             num_blocks=tally.num_blocks + 1,
@@ -90,25 +94,25 @@ def advance(job: Job, state: tuple[PyTree, Tally], start: int, stop: int) -> tup
                 tally.log_target > -np.inf, lambda: tally.log_target, log_target.max
             ),
         )
-        if job.given_bound is None:
+        if task.given_bound is None:
             tally = lax.cond(
-                tally.needs_bound(job),
-                lambda: _restart(climb_key, draw_key, job, tally),
+                tally.needs_bound(task),
+                lambda: _restart(climb_key, draw_key, task, tally),
                 lambda: tally,
             )
         return block + 1, samples, tally
 
     def is_open(state: tuple[Array, PyTree, Tally]) -> Array:
         block, _, tally = state
-        has_failed = tally.is_exceeded | tally.bound.is_endless | tally.is_hopeless(job)
-        return (block < stop) & (tally.num_accepted < job.num_samples) & ~has_failed
+        has_failed = tally.is_exceeded | tally.bound.is_endless | tally.is_hopeless(task)
+        return (block < stop) & (tally.num_accepted < task.num_samples) & ~has_failed
 
     return lax.while_loop(is_open, propose, (jnp.int32(start), *state))[1:]
 
 
-def _restart(key: Array, draw_key: Array, job: Job, tally: Tally) -> Tally:
+def _restart(key: Array, draw_key: Array, task: RejectionTask, tally: Tally) -> Tally:
     """Climb from the block that exceeded the bound, and drop all that was accepted under it."""
-    bound = find_bound(key, job.pair, job.pair.draw(draw_key, job.block_size))
+    bound = find_bound(key, task.pair, task.pair.draw(draw_key, task.block_size))
     zero = jnp.zeros_like(tally.num_blocks)
     return tally.replace(
         bound=bound, attempts=tally.attempts + 1, num_blocks=zero, num_accepted=zero

@@ -8,12 +8,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from jaxsample._core.numerics.moments import RunningMoments, rounding_error, standard_error
 from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample.direct._rounded_draws import Watched, num_watched
 from jaxsample.estimate._integrand import Integrand
-from jaxsample.estimate._moments import RunningMoments, rounding_error, standard_error
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import Tolerance, first_of
 from jaxsample.estimate._verdict import (

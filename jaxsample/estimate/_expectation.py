@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 from jaxsample import random
 from jaxsample._core.arguments import as_key
 from jaxsample._core.distributions import as_pair
+from jaxsample._core.numerics.moments import RunningMoments
 from jaxsample._core.numerics.rerun import turns_to_float64
 from jaxsample._core.parallel.devices import MeshLike, as_devices
 from jaxsample._core.parallel.mesh_calls import takes_mesh
@@ -18,7 +19,6 @@ from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample.estimate._average import Average, BlockPlan
 from jaxsample.estimate._integrand import as_integrand
-from jaxsample.estimate._moments import RunningMoments
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import Tolerance, as_num_samples, block_width, run, widest_block
 from jaxsample.estimate._watch import with_rounding_checked
@@ -65,8 +65,8 @@ def expectation(
         1, count, block_width(count, widest_block(count, devices, sample, integrand.function))
     )
     limit = Tolerance.checked(tolerance, relative_tolerance)
-    job = Average(as_key(key), integrand, _Draws(sample), plan, limit)
-    return with_rounding_checked(*run(job, devices, progress))
+    estimator = Average(as_key(key), integrand, _Draws(sample), plan, limit)
+    return with_rounding_checked(*run(estimator, devices, progress))
 
 
 def as_sampler(name: str, value: Any) -> Callable[[Array], PyTree]:

@@ -110,7 +110,7 @@ def importance(
     integrand = as_integrand(f, pair.proposal.sample.output)
     functions = integrand.function, pair.log_target, pair.proposal.sample, pair.proposal.log_prob
     devices = as_devices(mesh)
-    job = _Importance(
+    estimator = _Importance(
         as_key(key),
         integrand,
         pair,
@@ -120,14 +120,16 @@ def importance(
         as_flag("self_normalize", self_normalize),
     )
     if smooth or keep_samples:
-        require(not job.may_stop_early, "smooth and keep_samples need a fixed number of samples.")
+        require(
+            not estimator.may_stop_early, "smooth and keep_samples need a fixed number of samples."
+        )
         require(
             count <= _MOST_STORED, f"smooth and keep_samples store at most {_MOST_STORED:,} draws."
         )
         return with_rounding_checked(
-            *_run_stored(devices.replicate(job), devices, smooth, keep_samples)
+            *_run_stored(devices.replicate(estimator), devices, smooth, keep_samples)
         )
-    return with_rounding_checked(*run(job, devices, progress))
+    return with_rounding_checked(*run(estimator, devices, progress))
 
 
 class _State(Struct):
@@ -244,16 +246,16 @@ class _Importance(Struct):
 
 @tuned_jit(static_argnums=(2, 3))
 def _run_stored(
-    job: _Importance, devices: Devices, smooth: bool, keep_samples: bool
+    estimator: _Importance, devices: Devices, smooth: bool, keep_samples: bool
 ) -> tuple[ImportanceEstimate, Watched]:
     points, values, log_weights = devices.map(
-        _Importance.draw, job, lax.iota(np.int32, job.num_blocks)
+        _Importance.draw, estimator, lax.iota(np.int32, estimator.num_blocks)
     )
     points, values, log_weights = jax.tree.map(
-        lambda blocks: blocks.reshape(-1, *blocks.shape[2:])[: job.num_samples],
+        lambda blocks: blocks.reshape(-1, *blocks.shape[2:])[: estimator.num_samples],
         (points, jnp.swapaxes(values, 1, 2), log_weights),
     )
-    start = job.start(job.num_samples)
+    start = estimator.start(estimator.num_samples)
     empty, draws = start.sums, first_draws(points, start.draws)
     raw, figures = empty.add(values.T, log_weights), None
     if smooth:
@@ -261,7 +263,7 @@ def _run_stored(
         # Smoothing hides some of the variance, so the raw weights' error stands if it is larger.
         figures = empty.add(values.T, log_weights).figures()
         figures = figures._replace(stderr=jnp.maximum(figures.stderr, raw.figures().stderr))
-    estimate, watched = devices.replicate(job.finish(_State(raw, draws), figures))
+    estimate, watched = devices.replicate(estimator.finish(_State(raw, draws), figures))
     if keep_samples:
         estimate = estimate.replace(samples=points, log_weights=log_weights)
     return estimate, watched

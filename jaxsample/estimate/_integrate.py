@@ -18,6 +18,7 @@ from jaxsample._core.arguments import (
     require,
     shape_for,
 )
+from jaxsample._core.numerics.moments import RunningMoments
 from jaxsample._core.numerics.rerun import turns_to_float64
 from jaxsample._core.numerics.rounding import USE_FLOAT64, imprecise, spacing
 from jaxsample._core.parallel.devices import MeshLike, as_devices
@@ -28,7 +29,6 @@ from jaxsample._core.xla.fusion import materialize
 from jaxsample.estimate._average import Average, BlockPlan
 from jaxsample.estimate._designs import DESIGNS, REPLICATES, plan_for
 from jaxsample.estimate._integrand import as_integrand
-from jaxsample.estimate._moments import RunningMoments
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import Tolerance, as_num_samples, run, widest_block
 from jaxsample.qmc._sobol import MOST_DIMENSIONS

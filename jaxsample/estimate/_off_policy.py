@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsample._core.arguments import as_choice, as_real, require
+from jaxsample._core.numerics.moments import RunningMoments, rounding_error, standard_error
 from jaxsample._core.numerics.rerun import turns_to_float64
 from jaxsample._core.numerics.rounding import imprecise
 from jaxsample._core.report.names import Name
@@ -16,7 +17,6 @@ from jaxsample._core.report.problems import Problem, doubtful, invalid
 from jaxsample._core.struct import static
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.estimate._logs import Logs, as_logs
-from jaxsample.estimate._moments import RunningMoments, rounding_error, standard_error
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._verdict import (
     blanked_if_invalid,

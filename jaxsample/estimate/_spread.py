@@ -14,34 +14,34 @@ from jaxsample._core.struct import Struct
 class Spread(Struct):
     """In each turn, each device adds one block to a state of its own, on the leaves' last axis."""
 
-    job: Any
+    estimator: Any
     devices: Devices
 
     @property
     def num_blocks(self) -> int:
-        return -(-self.job.num_blocks // self._num_working)
+        return -(-self.estimator.num_blocks // self._num_working)
 
     @property
     def may_stop_early(self) -> bool:
-        return self.job.may_stop_early
+        return self.estimator.may_stop_early
 
     def start(self) -> PyTree:
-        return self.devices.once_per_device(lambda job: job.start(), self.job)
+        return self.devices.once_per_device(lambda estimator: estimator.start(), self.estimator)
 
     def add(self, states: PyTree, block: Array) -> PyTree:
         def add_own(shared: tuple[Any, Array], state: PyTree) -> PyTree:
-            (job, turn), index = shared, self.devices.index()
+            (estimator, turn), index = shared, self.devices.index()
             own, state = turn * self._num_working + index, jax.tree.map(lambda x: x[..., 0], state)
-            has_block = (index < self._num_working) & (own < job.num_blocks)
-            return lax.cond(has_block, lambda: job.add(state, own), lambda: state)
+            has_block = (index < self._num_working) & (own < estimator.num_blocks)
+            return lax.cond(has_block, lambda: estimator.add(state, own), lambda: state)
 
-        return self.devices.once_per_device(add_own, (self.job, jnp.asarray(block)), states)
+        return self.devices.once_per_device(add_own, (self.estimator, jnp.asarray(block)), states)
 
     def is_done(self, states: PyTree) -> Array:
-        return self.job.is_done(self._combined(states))
+        return self.estimator.is_done(self._combined(states))
 
     def finish(self, states: PyTree) -> Any:
-        return self.devices.replicate(self.job.finish(self._combined(states)))
+        return self.devices.replicate(self.estimator.finish(self._combined(states)))
 
     @property
     def _num_working(self) -> int:

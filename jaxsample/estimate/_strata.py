@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_choice, as_count, as_key, as_real, require
+from jaxsample._core.numerics.moments import RunningMoments, rounding_error, standard_error
 from jaxsample._core.numerics.rerun import turns_to_float64
 from jaxsample._core.parallel.devices import MeshLike, as_devices
 from jaxsample._core.parallel.mesh_calls import takes_mesh
@@ -21,7 +22,6 @@ from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.direct._rounded_draws import Watched, num_watched
 from jaxsample.estimate._expectation import as_sampler
 from jaxsample.estimate._integrand import Integrand, as_integrand
-from jaxsample.estimate._moments import RunningMoments, rounding_error, standard_error
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import first_of, run, widest_block
 from jaxsample.estimate._verdict import (

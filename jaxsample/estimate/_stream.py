@@ -23,12 +23,12 @@ from jaxsample.estimate._spread import Spread
 
 _MOST_SAMPLES = 2**40
 _MOST_BLOCKS = 2**24
-# A job of up to this many blocks is over before a progress bar or Ctrl-C would matter.
+# A run of up to this many blocks is over before a progress bar or Ctrl-C would matter.
 _BLOCKS_IN_ONE_CALL = 512
 
 
-class Job(Protocol):
-    """A pytree that holds a job: its key, functions and sizes.
+class Estimator(Protocol):
+    """A pytree that holds its key, functions and sizes.
 
     Its state has a method `combined`, which merges the states along its leaves' last axis.
     """
@@ -114,46 +114,53 @@ def widest_block(count: int, devices: Devices, *functions: TracedFunction) -> in
     return batch_size(*functions, most=count // devices.count if devices.count > 1 else None)
 
 
-def run(job: Job, devices: Devices, progress: bool | None) -> Any:
-    if job.num_blocks > _MOST_BLOCKS:
+def run(estimator: Estimator, devices: Devices, progress: bool | None) -> Any:
+    if estimator.num_blocks > _MOST_BLOCKS:
         raise ValueError("num_samples is too large for a function of this size. Run it in parts.")
     if devices.mesh is not None:
-        job = Spread(devices.replicate(job), devices)
+        estimator = Spread(devices.replicate(estimator), devices)
     if not is_eager() or (
-        job.num_blocks <= _BLOCKS_IN_ONE_CALL and devices.min_over_processes(not progress)
+        estimator.num_blocks <= _BLOCKS_IN_ONE_CALL and devices.min_over_processes(not progress)
     ):
-        return _run_whole(job)
+        return _run_whole(estimator)
     with ChunkedLoop(progress, devices) as loop:
-        loop.plan(job.num_blocks)
-        state = loop.run("Estimating", lambda *at: _advance(job, *at), _start(job), job.num_blocks)
-    return _finish(job, state)
+        loop.plan(estimator.num_blocks)
+        state = loop.run(
+            "Estimating",
+            lambda *at: _advance(estimator, *at),
+            _start(estimator),
+            estimator.num_blocks,
+        )
+    return _finish(estimator, state)
 
 
 @tuned_jit()
-def _run_whole(job: Job) -> Any:
-    if job.may_stop_early:
-        return job.finish(_advance(job, job.start(), 0, job.num_blocks))
+def _run_whole(estimator: Estimator) -> Any:
+    if estimator.may_stop_early:
+        return estimator.finish(_advance(estimator, estimator.start(), 0, estimator.num_blocks))
     # Unlike a loop that may stop early, this can be differentiated, drawing each block again.
-    add = jax.checkpoint(lambda block, state: job.add(state, block), prevent_cse=False)
-    return job.finish(lax.fori_loop(np.int32(0), np.int32(job.num_blocks), add, job.start()))
+    add = jax.checkpoint(lambda block, state: estimator.add(state, block), prevent_cse=False)
+    return estimator.finish(
+        lax.fori_loop(np.int32(0), np.int32(estimator.num_blocks), add, estimator.start())
+    )
 
 
 @tuned_jit(runs_briefly=True)
-def _start(job: Job) -> PyTree:
-    return job.start()
+def _start(estimator: Estimator) -> PyTree:
+    return estimator.start()
 
 
 @tuned_jit()
-def _advance(job: Job, state: PyTree, start: int, stop: int) -> PyTree:
+def _advance(estimator: Estimator, state: PyTree, start: int, stop: int) -> PyTree:
     def is_open(at: tuple[Array, PyTree]) -> Array:
-        return (at[0] < stop) & (~job.is_done(at[1]) if job.may_stop_early else True)
+        return (at[0] < stop) & (~estimator.is_done(at[1]) if estimator.may_stop_early else True)
 
     def add(at: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
-        return at[0] + 1, job.add(at[1], at[0])
+        return at[0] + 1, estimator.add(at[1], at[0])
 
     return lax.while_loop(is_open, add, (jnp.int32(start), state))[1]
 
 
 @tuned_jit(runs_briefly=True)
-def _finish(job: Job, state: PyTree) -> Any:
-    return job.finish(state)
+def _finish(estimator: Estimator, state: PyTree) -> Any:
+    return estimator.finish(state)

@@ -7,11 +7,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxsample._core.numerics.moments import RunningMoments, rounding_error, standard_error
 from jaxsample._core.report.names import Name
 from jaxsample._core.report.problems import Problem, invalid
 from jaxsample._core.struct import Struct
 from jaxsample.estimate._integrand import Integrand
-from jaxsample.estimate._moments import RunningMoments, rounding_error, standard_error
 from jaxsample.estimate._verdict import never_varied, tail_problems, tail_shape, value_problems
 
 

@@ -18,7 +18,7 @@ from jaxsample._core.numerics.narrowing import require_fit
 from jaxsample._core.ordered import in_order_of, map_in_order
 from jaxsample._core.parallel.devices import Devices, MeshLike, as_devices
 from jaxsample._core.parallel.mesh_calls import takes_mesh
-from jaxsample._core.platform import is_eager, tile_rows
+from jaxsample._core.platform import cache_batch_size, is_eager
 from jaxsample._core.report.problems import warn
 from jaxsample._core.tracing.functions import trace_function
 from jaxsample._core.trees import dimension_of, one_step
@@ -243,7 +243,7 @@ def _group_size(job: Job, count: int, devices: Devices) -> int:
     """The data sets in equal groups, each small enough to stay in a CPU's cache."""
     own = _WORKING_COPIES * dimension_of(job.target.centre)
     width = job.num_chains * max(widest_per_example(job.target.log_density), own)
-    num_groups = devices.round_up(math.ceil(count / tile_rows(width, _GROUP_VALUES)))
+    num_groups = devices.round_up(math.ceil(count / cache_batch_size(width, _GROUP_VALUES)))
     return math.ceil(count / num_groups)
 
 

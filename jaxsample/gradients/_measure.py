@@ -11,7 +11,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
-from jaxsample._core.arguments import as_arrays, as_count, as_key
+from jaxsample._core.arguments import as_arrays, as_count, as_key, working_dtype
+from jaxsample._core.numerics.moments import RunningMoments
 from jaxsample._core.report.names import named_leaves
 from jaxsample._core.report.problems import Checked, announce, invalid
 from jaxsample._core.report.tables import format_elements
@@ -19,7 +20,7 @@ from jaxsample._core.struct import static
 from jaxsample._core.tracing.functions import TracedFunction, as_pytree_function
 from jaxsample._core.trees import all_finite
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.gradients._repeat import even_batches
+from jaxsample.gradients._repeat import batches_for
 from jaxsample.random._draws import draw_batch, trace_sampler
 
 
@@ -104,7 +105,7 @@ def measure(
                 f"exact must be shaped like parameters, {jax.tree.map(np.shape, parameters)}; got "
                 f"{jax.tree.map(np.shape, exact)}."
             )
-    batches = even_batches(traced, as_count("num_repeats", num_repeats, minimum=2))
+    batches = batches_for(traced, as_count("num_repeats", num_repeats, minimum=2))
     result = _measure(as_key(key), traced, exact, *batches)
     announce(result)
     return result
@@ -114,24 +115,22 @@ def measure(
 def _measure(
     key: Array, gradient: TracedFunction, exact: PyTree, num_batches: int, width: int
 ) -> Measurement:
-    def add_batch(index: Array, moments: PyTree) -> PyTree:
-        def merge(values: Array, so_far: Array) -> Array:
-            """The mean, and the sum of squares about it (Chan, Golub and LeVeque, 1983)."""
-            mean, squares = so_far
-            own = values[0] + (values - values[0]).mean(0)
-            share = 1 / (index + 1).astype(own.dtype)
-            squares += ((values - own) ** 2).sum(0) + (own - mean) ** 2 * width * (1 - share)
-            return jnp.stack([mean + (own - mean) * share, squares])
+    def add_batch(index: Array, totals: list[RunningMoments]) -> list[RunningMoments]:
+        batches = jax.tree.leaves(draw_batch(gradient, random.fold_in(key, index), width, axis=-1))
+        return [
+            total.merged(RunningMoments.of(batch.astype(total.sd.dtype)))
+            for total, batch in zip(totals, batches, strict=True)
+        ]
 
-        return jax.tree.map(merge, draw_batch(gradient, random.fold_in(key, index), width), moments)
-
-    zeros = jax.tree.map(lambda leaf: jnp.zeros((2, *leaf.shape), leaf.dtype), gradient.output)
-    moments, count = lax.fori_loop(0, num_batches, add_batch, zeros), num_batches * width
-    mean = jax.tree.map(operator.itemgetter(0), moments)
+    shapes, structure = jax.tree.flatten(gradient.output)
+    empty = [RunningMoments.empty(leaf.shape, working_dtype(leaf.dtype)) for leaf in shapes]
+    totals, count = lax.fori_loop(0, num_batches, add_batch, empty), num_batches * width
+    mean = jax.tree.unflatten(structure, [total.mean for total in totals])
+    variance = jax.tree.unflatten(structure, [t.sd**2 * (count / (count - 1)) for t in totals])
     return Measurement(
-        checks=(invalid(~all_finite(moments), "Some gradients were NaN or infinite."),),
+        checks=(invalid(~all_finite((mean, variance)), "Some gradients were NaN or infinite."),),
         mean=mean,
-        variance=jax.tree.map(lambda pair: pair[1] / (count - 1), moments),
+        variance=variance,
         bias=None if exact is None else jax.tree.map(operator.sub, mean, exact),
         num_repeats=count,
     )

@@ -9,10 +9,10 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
-from jaxsample._core.batches import widest_array
+from jaxsample._core.batches import even_batches, widest_array
 from jaxsample._core.memory import require_room
 from jaxsample._core.numerics.compensated import two_sum
-from jaxsample._core.platform import tile_rows
+from jaxsample._core.platform import cache_batch_size
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import num_bytes
 from jaxsample.random._draws import draw_batch
@@ -20,16 +20,15 @@ from jaxsample.random._draws import draw_batch
 _VALUES_IN_A_BATCH = 2**21
 
 
-def even_batches(function: TracedFunction, count: int) -> tuple[int, int]:
-    """How many batches, and how wide, to cover `count` with the least left over."""
-    num_batches = -(-count // tile_rows(widest_array(function), _VALUES_IN_A_BATCH))
-    return num_batches, -(-count // num_batches)
+def batches_for(function: TracedFunction, count: int) -> tuple[int, int]:
+    """The number and the size of batches that cover `count` calls."""
+    return even_batches(count, cache_batch_size(widest_array(function), _VALUES_IN_A_BATCH))
 
 
 def for_keys(function: TracedFunction, key: Array, count: int) -> PyTree:
     """`function(key)` for `count` keys, stacked."""
     require_room("The values", count * num_bytes(function.output), "Use fewer samples.")
-    num_batches, width = even_batches(function, count)
+    num_batches, width = batches_for(function, count)
     if num_batches == 1:
         return draw_batch(function, key, count)
     draw = jax.checkpoint(lambda key: draw_batch(function, key, width))
@@ -50,7 +49,7 @@ def sum_for_indices(function: TracedFunction, count: int) -> PyTree:
 
 def _summed(batch: Callable[[Array], PyTree], function: TracedFunction, count: int) -> PyTree:
     """A backward pass works each batch out again, rather than keep them all."""
-    num_batches, width = even_batches(function, count)
+    num_batches, width = batches_for(function, count)
 
     def total_of(first: Array | int) -> PyTree:
         indices = first + lax.iota(np.int32, width)

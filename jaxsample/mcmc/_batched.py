@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from jaxsample._core.batches import map_batches
 from jaxsample._core.distributions import nan_as_impossible
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.xla.batch_last import over_last_axis
@@ -72,7 +73,7 @@ def map_chains(function: Callable[..., PyTree], batch_size: int | None, *batches
     if batch_size is None:
         return over_last_axis(function, *batches)
     rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), batches)
-    outputs = jax.lax.map(lambda row: function(*row), rows, batch_size=batch_size)
+    outputs = map_batches(jax.vmap(function), rows, batch_size)
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), outputs)
 
 

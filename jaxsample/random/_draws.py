@@ -4,6 +4,7 @@ A user's `sample(key)` calls `jax.random`, whose generator is slow on a CPU. So 
 generator that has the same bits, with the rounds written out.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.distributions import Distribution, as_distribution, example_key
 from jaxsample._core.tracing.functions import TracedFunction, as_pytree_function, trace_function
 from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.switch import MAY_REWRITE
 from jaxsample.random._bits import fused_bits
 from jaxsample.random._threefry import FUSED_TAG, IMPLEMENTATION, encrypt, words
 
@@ -34,11 +36,11 @@ def trace_sampler(name: str, sample: Callable[..., PyTree], *examples: PyTree) -
         return sample(jax.random.wrap_key_data(jax.random.key_data(key), impl=_fused()), *rest)
 
     fast = jax.tree_util.Partial(with_fast_key, as_pytree_function(name, sample))
-    try:
-        return trace_function(name, fast, example_key(), *examples)
-    except (NotImplementedError, TypeError, ValueError):
+    if MAY_REWRITE:
         # `jax.random.poisson` insists on JAX's own generator. Any other error comes up again.
-        return trace_function(name, sample, example_key(), *examples)
+        with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+            return trace_function(name, fast, example_key(), *examples)
+    return trace_function(name, sample, example_key(), *examples)
 
 
 def draw_batch(

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxsample import random
 from jaxsample._core.arguments import as_flag, as_key, require
+from jaxsample._core.batches import even_batches
 from jaxsample._core.memory import require_room
 from jaxsample._core.numerics.compensated import two_sum
 from jaxsample._core.numerics.rounding import USE_FLOAT64, spacing
@@ -21,7 +22,7 @@ from jaxsample._core.parallel.sharding import (
     row_axes,
     sharded_like_rows,
 )
-from jaxsample._core.platform import on_cpu, tile_rows
+from jaxsample._core.platform import cache_batch_size, on_cpu
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import read_row
 from jaxsample._core.xla.fast_functions import with_fast_functions
@@ -32,7 +33,7 @@ from jaxsample.random._bits import separate_bits
 from jaxsample.robotics._motion import Change, Motion, as_controls, trace_motion
 from jaxsample.robotics._poses import FARTHEST, as_poses
 
-_TILE = 2**16
+_BATCH = 2**16
 # Steps to add up plainly before their sum joins an exact one.
 _BLOCK_STEPS = 64
 # Steps that an accelerator takes in one pass over the particles.
@@ -106,7 +107,7 @@ def _propagate(
         key: Array, change: TracedFunction, poses: Array, controls: Array
     ) -> tuple[Array, Array]:
         own_key = random.fold_in(key, lax.axis_index(axes)) if axes else key
-        moved, is_resolved = _in_tiles(own_key, change, poses, controls, num_noises, paths)
+        moved, is_resolved = _in_batches(own_key, change, poses, controls, num_noises, paths)
         return moved, is_resolved[None]
 
     def run(*arguments: Any) -> tuple[Array, Array]:
@@ -116,7 +117,7 @@ def _propagate(
     return moved, jnp.isfinite(poses).all(), is_resolved.all()
 
 
-def _in_tiles(
+def _in_batches(
     key: Array,
     change: TracedFunction,
     poses: Float[Array, "n 3"],
@@ -127,16 +128,15 @@ def _in_tiles(
     dtype = change.output[0].dtype
     poses, controls = poses.astype(dtype), controls.astype(dtype)
     size = len(poses)
-    num_tiles = -(-size // tile_rows(1, _TILE))
-    width = -(-size // num_tiles)
+    num_batches, width = even_batches(size, cache_batch_size(1, _BATCH))
 
-    def add_tile(tile: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def add_batch(batch: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         moved, farthest, travel = carry
-        # The last tile may overlap the one before, whose poses it then draws again.
-        first = jnp.minimum(tile * width, size - width)
+        # The last batch may overlap the one before, whose poses it then draws again.
+        first = jnp.minimum(batch * width, size - width)
         x, y, heading = lax.dynamic_slice_in_dim(poses, first, width).T
         start = x, y, heading
-        offsets = _offsets(random.fold_in(key, tile), change, start, controls, num_noises, paths)
+        offsets = _offsets(random.fold_in(key, batch), change, start, controls, num_noises, paths)
         ends = jnp.stack([(a + b).T for a, b in zip(start, offsets, strict=True)], -1)
         return (
             lax.dynamic_update_slice_in_dim(moved, ends, first, 0),
@@ -146,7 +146,7 @@ def _in_tiles(
 
     empty = jnp.zeros((size, len(controls), 3) if paths else (size, 3), dtype)
     zero = jnp.zeros((), dtype)
-    moved, farthest, travel = lax.fori_loop(0, num_tiles, add_tile, (empty, zero, zero))
+    moved, farthest, travel = lax.fori_loop(0, num_batches, add_batch, (empty, zero, zero))
     is_lost = (
         (spacing(farthest) > np.spacing(np.float32(FARTHEST)))
         & (spacing(farthest) > _COARSEST_SHARE_OF_TRAVEL * travel)

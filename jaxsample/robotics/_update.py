@@ -1,12 +1,13 @@
 """Weighing a cloud of poses by an observation, and resampling it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jaxsample._core.batches import batch_size
+from jaxsample._core.batches import batch_size, map_batches
 from jaxsample._core.xla.fusion import materialize
 from jaxsample.robotics._clusters import cell_totals
 from jaxsample.robotics._sensor import Sensing
@@ -22,15 +23,9 @@ _FAINTEST = 1e-7
 
 def log_likelihoods(sensing: Sensing, observation: PyTree, cloud: Cloud) -> Float[Array, " n"]:
     """A batch at a time, so that an array of beams by particles stays small."""
-    size, width = cloud.shape[1], batch_size(sensing.log_likelihood)
-    weigh = jax.vmap(sensing.log_likelihood, (None, 1))
-    if size <= width:
-        return weigh(observation, cloud).astype(cloud.dtype)
-    count = -(-size // width)
-    width = -(-size // count)
-    tiles = jnp.pad(cloud, ((0, 0), (0, count * width - size))).reshape(3, count, width)
-    scores = lax.map(lambda tile: weigh(observation, tile), tiles.swapaxes(0, 1))
-    return scores.ravel()[:size].astype(cloud.dtype)
+    weigh = functools.partial(jax.vmap(sensing.log_likelihood, (None, 1)), observation)
+    scores = map_batches(weigh, (cloud,), batch_size(sensing.log_likelihood), axis=1)
+    return scores.astype(cloud.dtype)
 
 
 def thinned(

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample._core.arguments import as_count, as_key, as_setting, require
-from jaxsample._core.batches import part_size
+from jaxsample._core.batches import memory_batch_size
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.memory import require_room
 from jaxsample._core.numerics.float64 import with_enough_precision
@@ -166,7 +166,7 @@ def temper(
         warmup = own.default_warmup(dimension, size)
         most = warmup // 16 if max_moves is None else max_moves
         most = as_count("max_moves", most, maximum=2**20)
-        part = part_size(batch_size, share, posterior.log_likelihood)
+        part = memory_batch_size(batch_size, share, posterior.log_likelihood)
         costly = BatchedTarget.of(posterior.log_likelihood, part)
         job = Annealing(key, posterior.prior, costly, own, ess_share, np.int32(most), np.int32(1))
         most_again = warmup if max_moves is None else most

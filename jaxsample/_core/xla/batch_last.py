@@ -20,6 +20,7 @@ from jaxsample._core.platform import on_cpu
 from jaxsample._core.tracing.fingerprint import bind_equation, equations_of, has_matrix_work
 from jaxsample._core.tracing.functions import TracedFunction, traced_functions
 from jaxsample._core.trees import one_of, take
+from jaxsample._core.xla.switch import MAY_REWRITE
 
 _BROADCASTING = frozenset(
     {"add", "add_any", "sub", "mul", "div", "max", "min", "pow", "atan2", "clamp", "select_n"}
@@ -43,6 +44,8 @@ class _Value(NamedTuple):
 
 def vmap_last(function: TracedFunction, is_batched: Sequence[bool], *args: PyTree) -> PyTree:
     """`function` over the last axis of the arguments that are marked, with that axis last."""
+    if not MAY_REWRITE:
+        return jax.vmap(function, [-1 if flag else None for flag in is_batched], -1)(*args)
     given = [
         _Value(leaf, flag)
         for arg, flag in zip(args, is_batched, strict=True)
@@ -56,7 +59,7 @@ def over_last_axis(function: Callable[..., PyTree], *batches: PyTree) -> PyTree:
     """`jax.vmap(function, -1, -1)(*batches)`, with the batch kept last where that is faster."""
     leaves = jax.tree.leaves(batches)
     are_whole = all(_is_whole(jax.typeof(leaf)) for leaf in leaves)
-    if on_cpu() and leaves[0].shape[-1] >= _FEWEST_LANES and are_whole:
+    if MAY_REWRITE and on_cpu() and leaves[0].shape[-1] >= _FEWEST_LANES and are_whole:
         closed, output = jax.make_jaxpr(function, return_shape=True)(*one_of(batches))
         if _is_plain(closed.jaxpr) and not has_matrix_work(closed.jaxpr):
             arrays = _outputs(closed.jaxpr, closed.consts, [_Value(leaf, True) for leaf in leaves])

@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jaxsample._core.platform import on_cpu
 from jaxsample._core.tracing.fingerprint import equations_of, fingerprint, operations_of
 from jaxsample._core.tracing.functions import TracedFunction
+from jaxsample._core.xla.switch import MAY_REWRITE
 from jaxsample._core.xla.vectorised import cos, erf_inv, logaddexp, sin
 
 Tree = TypeVar("Tree")
@@ -68,7 +69,7 @@ def _with_swaps(functions: Tree, choose: Choice) -> Tree:
         program.jaxpr = _swapped(program.jaxpr, choose)
         return node.replace(program=program)
 
-    if not on_cpu():
+    if not (MAY_REWRITE and on_cpu()):
         return functions
     return jax.tree.map(swap, functions, is_leaf=lambda node: isinstance(node, TracedFunction))
 

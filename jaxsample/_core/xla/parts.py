@@ -13,10 +13,13 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.tracing.fingerprint import bind_equation
 from jaxsample._core.tracing.functions import TracedFunction
+from jaxsample._core.xla.switch import MAY_REWRITE
 
 
 def call_on_parts(function: TracedFunction, *vectors: Array | tuple[Array, ...]) -> PyTree:
     """`function(*vectors)`, where a tuple of scalars stands for their stack."""
+    if not MAY_REWRITE:
+        return function(*map(jnp.asarray, vectors))
     jaxpr = function.program.jaxpr
     given = dict(zip(jaxpr.invars, (*function.captured, *vectors), strict=True))
     parts: dict[Any, Any] = {var: x for var, x in given.items() if isinstance(x, tuple)}

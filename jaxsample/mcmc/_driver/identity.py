@@ -26,7 +26,6 @@ from jaxsample._core.trees import count_rows
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._driver.draw_buffer import DrawTransform
 from jaxsample.mcmc._driver.job import Job
-from jaxsample.mcmc._driver.split import Split
 from jaxsample.mcmc._kernel import Kernel
 
 _NUM_PROBES = 32
@@ -59,7 +58,7 @@ def settings_of(key: Array, job: Job, thin: int) -> dict[str, str]:
         "what is judged": _shapes(job.judged_shapes),
         "keep": "not given" if job.kept is None else "given",
         "starts": "not given" if job.starts is None else "given",
-        **{name: part for name, part in _kernel_parts(job) if isinstance(part, str)},
+        **{name: part for name, part in _parts("kernel", job.kernel) if isinstance(part, str)},
         "the number of independent groups": job.num_groups,
     }
     return {name: str(value) for name, value in settings.items()}
@@ -67,7 +66,7 @@ def settings_of(key: Array, job: Job, thin: int) -> dict[str, str]:
 
 def probe(job: Job, positions: PyTree) -> tuple[Arrays, Arrays]:
     """Numbers that must agree, and their tolerances. `positions` are a few, on the host."""
-    parts, target = dict(_kernel_parts(job)), job.target
+    parts, target = dict(_parts("kernel", job.kernel)), job.target
     functions = {name: part for name, part in parts.items() if isinstance(part, TracedFunction)}
     values, tolerances = {}, {}
     # A nudge stretches an angle's point without turning it, so it shows none of that rounding.
@@ -140,10 +139,6 @@ def _constants(function: TracedFunction) -> np.ndarray:
 def _shapes(tree: PyTree) -> str:
     leaves = named_leaves(tree).items()
     return ", ".join(f"{name}: {leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves)
-
-
-def _kernel_parts(job: Job) -> Iterator[tuple[str, Any]]:
-    return _parts("kernel", job.kernel.kernel if isinstance(job.kernel, Split) else job.kernel)
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_arrays, as_choice, as_count
-from jaxsample._core.batches import part_size
+from jaxsample._core.batches import memory_batch_size
 from jaxsample._core.ordered import in_order_of
 from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.report.names import named_leaves
@@ -17,7 +17,7 @@ from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import count_rows, dimension_of, num_bytes
 from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._checks.superchains import count_starts
-from jaxsample.mcmc._driver.split import Split, devices_of, split_over
+from jaxsample.mcmc._driver.split import split_over
 from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._kernels.gibbs import Gibbs
 from jaxsample.mcmc._kernels.hmc import HMC
@@ -45,15 +45,12 @@ class Job(Struct):
     starts: PyTree
     kept: TracedFunction | None
     judged: TracedFunction | None
+    devices: Devices
     num_chains: int = static()
     num_groups: int = static()
     batch_size: int | None = static()
     store: Store = static()
     kept_names: tuple[str, ...] = static()
-
-    @property
-    def devices(self) -> Devices:
-        return devices_of(self.kernel)
 
     @property
     def log_density(self) -> BatchedTarget:
@@ -97,7 +94,7 @@ class Job(Struct):
     @property
     def may_change_variables(self) -> bool:
         """Whether nothing that the user gave is tied to the coordinates of a position."""
-        kernel = self.kernel.kernel if isinstance(self.kernel, Split) else self.kernel
+        kernel = self.kernel
         is_own = type(kernel) in (HMC, Stretch) or (
             type(kernel) is RandomWalk and kernel.scale is None
         )
@@ -143,12 +140,12 @@ def set_up(
         # An exact draw that rounds onto a bound is kept, so no mass is lost there.
         checked = (x for x in target.treatments if x[1] == "circle" or not kernel.is_drawn(x[0]))
         target = target.replace(treatments=tuple(checked))
-    kernel, dimension = split_over(devices, kernel), dimension_of(target.centre)
-    usual = kernel.default_chains(dimension)
-    if lone_chains and kernel.num_groups(dimension, usual) == usual:
+    split, dimension = split_over(devices, kernel), dimension_of(target.centre)
+    usual = split.default_chains(dimension)
+    if lone_chains and split.num_groups(dimension, usual) == usual:
         usual = lone_chains
     num_chains = _count_chains(num_chains, starts, usual)
-    num_groups = kernel.num_groups(dimension, num_chains)
+    num_groups = split.num_groups(dimension, num_chains)
     if starts is None and not has_density:
         # Nothing says where the support ends, so the chains cannot be scattered.
         starts = jax.tree.map(
@@ -158,12 +155,11 @@ def set_up(
     if judge is None and kept is not None:
         judge = _latent_and(keep, kept, target)
     share = num_chains // devices.count
-    batch_size = part_size(batch_size, share, target.log_density, target.to_values)
+    batch_size = memory_batch_size(batch_size, share, target.log_density, target.to_values)
     judged = _chosen("judge", judge, target)
     names = tuple(_kept_by_name(keep, (kept or target.to_values).output))
-    return Job(
-        kernel, target, starts, kept, judged, num_chains, num_groups, batch_size, store, names
-    )
+    sizes = num_chains, num_groups, batch_size
+    return Job(kernel, target, starts, kept, judged, devices, *sizes, store, names)
 
 
 def _flat(position: PyTree) -> Array:

@@ -25,6 +25,7 @@ from jaxsample.mcmc._checks.verdict import Verdict, judge_run, last_draws
 from jaxsample.mcmc._driver import programs
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.programs import Chains, Functions, as_counts
+from jaxsample.mcmc._driver.split import split_over
 from jaxsample.mcmc._driver.stores import DeviceStore, Store, store_kind
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._tuning.far_tails import FarTails, far_tails
@@ -104,7 +105,8 @@ class Driver:
         self.job, self._thin, self._loop = job, thin, loop
         self._store_kind = store_kind(job, is_saved=save is not None)
         self._save = save or (lambda state, is_done: None)
-        functions = Functions(job.kernel, job.log_density, job.target.to_values, job.judged)
+        kernel = split_over(job.devices, job.kernel)
+        functions = Functions(kernel, job.log_density, job.target.to_values, job.judged)
         self._key, self._functions = job.devices.replicate((key, functions))
 
     def carry_out(self, plan: RunPlan, state: RunState | None = None) -> Outcome:

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from jaxsample import random
-from jaxsample._core.batches import part_size
+from jaxsample._core.batches import memory_batch_size
 from jaxsample._core.distributions import Distribution
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import Problem
@@ -26,7 +26,7 @@ _NUM_TRIALS = 2**17
 
 def find_peaks(target: TracedFunction, reference: Distribution, centre: PyTree) -> Peaks | None:
     """From `centre` and draws of the reference. None if jumps are known not to be needed."""
-    density = BatchedTarget.of(target, part_size(None, FEWEST_DRAWS, target))
+    density = BatchedTarget.of(target, memory_batch_size(None, FEWEST_DRAWS, target))
     maxima, is_needed = _search(density, reference.sample, centre)
     if maxima is None or (is_eager() and not is_needed):
         return None

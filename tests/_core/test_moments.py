@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsample.estimate._moments import RunningMoments
+from jaxsample._core.numerics.moments import RunningMoments
 
 
 def test_a_small_variance_far_from_zero():
