@@ -34,13 +34,18 @@ def assert_frequencies(indices, probabilities):
     assert indices.min() >= 0, "a draw failed"
     counts = np.bincount(indices, minlength=len(probabilities))
     assert not counts[probabilities == 0].any(), "an impossible index was drawn"
+    if np.count_nonzero(probabilities) == 1:
+        # The check above is then exact.
+        return
     order = np.argsort(-probabilities, kind="stable")[: np.count_nonzero(probabilities)]
     expected = probabilities[order] / probabilities.sum() * len(indices)
     starts = np.minimum(np.cumsum(expected) - expected, len(indices) - 20)
     _, bins = np.unique(starts // 20, return_inverse=True)
-    if bins.max():
-        p = stats.chisquare(np.bincount(bins, counts[order]), np.bincount(bins, expected)).pvalue
-        assert p > FALSE_ALARM_RATE, f"chi-square p = {p:.2g}"
+    if not bins.max():
+        # Not an assertion, which a test that expects a rejection would take for one.
+        raise ValueError(f"{len(indices)} draws fill only one bin, so any frequencies would pass")
+    p = stats.chisquare(np.bincount(bins, counts[order]), np.bincount(bins, expected)).pvalue
+    assert p > FALSE_ALARM_RATE, f"chi-square p = {p:.2g}"
 
 
 def assert_mean(values, expected):
