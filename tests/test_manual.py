@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxsample as js
+from jaxsample._core.arguments import is_concrete
+from jaxsample._core.problems import Checked, RowChecked
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -21,6 +23,8 @@ REPORTERS = {
     "warn": (0, "Doubtful"),
     "test": (2, "Doubtful"),
 }
+# The calls with which a page means to show a result that is not ok.
+SHOWN_FAILURES = {"warnings": ["jax.vmap(beyond)(jnp.array([1.0, 6.0]))"]}
 
 
 def python_blocks(page):
@@ -28,16 +32,62 @@ def python_blocks(page):
     return list(map(textwrap.dedent, blocks))
 
 
+class WatchedCalls(ast.NodeTransformer):
+    """Turns each `f(x)` into `_watch(f(x), "f(x)")`."""
+
+    def visit_Call(self, node):
+        source = ast.Constant(ast.unparse(node))
+        return ast.Call(ast.Name("_watch", ast.Load()), [self.generic_visit(node), source], [])
+
+
+def calls_that_are_not_ok(blocks):
+    """Run the blocks. Watching calls finds results that have no name, or soon lose it."""
+    failed = []
+
+    def has_verdict(value):
+        return isinstance(value, Checked | RowChecked)
+
+    def watch(value, source):
+        results = filter(has_verdict, jax.tree.leaves(value, is_leaf=has_verdict))
+        if any(is_concrete(result.ok) and not result.ok.all() for result in results):
+            failed.append(source)
+        return value
+
+    names = {"_watch": watch}
+    for block in blocks:
+        tree = ast.fix_missing_locations(WatchedCalls().visit(ast.parse(block)))
+        exec(compile(tree, "<manual>", "exec"), names)
+        if isinstance(names.get("samples"), jax.Array):
+            assert jnp.isfinite(names["samples"]).all()
+    return failed
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "other = draw(x)",
+        "print(draw(x).indices)",
+        "for row in (x, jnp.zeros(2)): result = draw(row)",
+        "state, outputs = jax.jit(lambda x: (x, {'step': draw(x)}))(x)",
+        "runs = jax.vmap(judge)(x)",
+    ],
+)
+def test_a_result_that_is_not_ok_is_found_whatever_its_name(block):
+    start = textwrap.dedent("""
+        import jax, jax.numpy as jnp, jaxsample as js
+        from jaxsample._core.problems import Checked, doubtful
+        draw = lambda x: js.weights.resample(jax.random.key(0), x)
+        judge = lambda x: Checked((doubtful(jnp.isnan(x), "NaN"),))
+    """)
+    assert not calls_that_are_not_ok([start, "x = jnp.array([0, 1.0])", block])
+    assert calls_that_are_not_ok([start, "x = jnp.array([0, jnp.nan])", block])
+
+
 @pytest.mark.slow(optimised=False)
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.stem)
 def test_a_pages_code_runs_and_is_ok(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in python_blocks(page):
-        exec(block, names)
-        assert "result" not in names or names["result"].ok.all()
-        if isinstance(names.get("samples"), jax.Array):
-            assert jnp.isfinite(names["samples"]).all()
+    assert calls_that_are_not_ok(python_blocks(page)) == SHOWN_FAILURES.get(page.stem, [])
 
 
 def words_of(node):
