@@ -59,6 +59,19 @@ def test_a_value_that_only_a_derivative_rule_reads_is_never_stale(make):
         assert gradient(traced(with_slope(make(slope))), X)[0] == slope
 
 
+@pytest.mark.parametrize("make", [np.asarray, jnp.asarray])
+def test_a_function_with_a_custom_vjp_may_close_over_data(make):
+    def with_slope(slope):
+        data = make(np.float32([1, 2, 4]))
+        function = jax.custom_vjp(lambda x: (data * x).sum())
+        function.defvjp(lambda x: (function(x), None), lambda _, g: (g * slope * data,))
+        return function
+
+    for slope in (2, 5):
+        assert evaluate(traced(with_slope(slope)), X) == 10
+        assert gradient(traced(with_slope(slope)), X)[2] == 4 * slope
+
+
 def test_an_array_changed_in_place_is_copied_when_traced():
     data = np.ones(3, np.float32)
     before = traced(lambda x: (data * x).sum())

@@ -60,6 +60,14 @@ def has_custom_derivatives(jaxpr: Jaxpr) -> bool:
     return any(equation.primitive.name in _CUSTOM_DERIVATIVES for equation in equations_of(jaxpr))
 
 
+def has_custom_vjp_closure(jaxpr: Jaxpr) -> bool:
+    """Whether a function with a `custom_vjp` reads arrays that are not its arguments."""
+    return any(
+        equation.primitive.name == "custom_vjp_call" and equation.params["num_consts"]
+        for equation in equations_of(jaxpr)
+    )
+
+
 def has_matrix_work(jaxpr: Jaxpr) -> bool:
     """Whether it factorises a matrix, or multiplies two into a third, as a network does."""
 

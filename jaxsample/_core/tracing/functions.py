@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.numerics.narrowing import (
@@ -27,6 +28,7 @@ from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.fingerprint import (
     fingerprint,
     has_custom_derivatives,
+    has_custom_vjp_closure,
     has_matrix_work,
     literals_of,
     operations_of,
@@ -41,11 +43,12 @@ NOT_DIFFERENTIABLE = (ValueError, TypeError, NotImplementedError)
 class Program:
     """A traced program without its data, equal to any other that computes the same."""
 
-    def __init__(self, jaxpr: Jaxpr, signature: Hashable, output: PyTree) -> None:
+    def __init__(self, jaxpr: Jaxpr, signature: PyTreeDef, output: PyTree) -> None:
         self.jaxpr = jaxpr
         self.output = output
         self.output_structure = jax.tree.structure(output)
-        derivative = _derivative_fingerprint(jaxpr) if has_custom_derivatives(jaxpr) else None
+        has_rules = has_custom_derivatives(jaxpr)
+        derivative = _derivative_fingerprint(jaxpr, signature.num_leaves) if has_rules else None
         self._identity = (signature, self.output_structure, fingerprint(jaxpr), derivative)
         self._hash = hash(self._identity)
 
@@ -181,7 +184,7 @@ def _as_data(leaf: Any) -> Any:
     return jax.device_put(leaf) if is_number or isinstance(leaf, float | np.floating) else leaf
 
 
-def _derivative_fingerprint(jaxpr: Jaxpr) -> Hashable:
+def _derivative_fingerprint(jaxpr: Jaxpr, num_arguments: int) -> Hashable:
     """Custom derivative rules may capture values too; tracing the gradient exposes them."""
 
     def total(*args: Array) -> Array:
@@ -193,7 +196,9 @@ def _derivative_fingerprint(jaxpr: Jaxpr) -> Hashable:
 
     inputs: list[Any] = [var.aval for var in jaxpr.invars]
     inputs = [jax.ShapeDtypeStruct(v.shape, v.dtype, weak_type=v.weak_type) for v in inputs]
-    real = tuple(index for index, value in enumerate(inputs) if is_real(value))
+    # JAX refuses a derivative with respect to data that a `custom_vjp` function closes over.
+    first = len(inputs) - num_arguments if has_custom_vjp_closure(jaxpr) else 0
+    real = tuple(index for index in range(first, len(inputs)) if is_real(inputs[index]))
     try:
         return fingerprint(jax.make_jaxpr(jax.grad(total, real))(*inputs))
     except NOT_DIFFERENTIABLE:
