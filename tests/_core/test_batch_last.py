@@ -33,6 +33,27 @@ def test_it_equals_vmap(function):
         np.testing.assert_allclose(*pair, rtol=1e-5, atol=1e-5, strict=True)
 
 
+@pytest.mark.slow
+@pytest.mark.full_compiler
+@pytest.mark.parametrize("is_inside", [True, False])
+@pytest.mark.parametrize(("reduction", "length"), [("min", 3), ("min", 12), ("max", 3)])
+def test_the_slope_of_an_extreme_is_not_lost_to_rounding(reduction, length, is_inside):
+    rng = np.random.default_rng(0)
+    data, x = rng.standard_normal(length, "f"), rng.standard_normal((length, 1000), "f")
+
+    def extreme(x):
+        return getattr(jnp.abs(data - 1.3 * x), reduction)()
+
+    def slopes(x):
+        if is_inside:
+            return over_last_axis(jax.grad(extreme), x)
+        return jax.grad(lambda x: over_last_axis(extreme, x).sum())(x)
+
+    gaps = data[:, None] - 1.3 * np.float64(x)
+    is_extreme = np.abs(gaps) == getattr(np.abs(gaps), reduction)(0)
+    np.testing.assert_allclose(jax.jit(slopes)(x), -1.3 * np.sign(gaps) * is_extreme, rtol=1e-6)
+
+
 def test_a_numpy_batch_can_be_rolled():
     x = np.arange(27, dtype="f").reshape(3, 9)
     np.testing.assert_array_equal(over_last_axis(lambda x: jnp.roll(x, 1), x), np.roll(x, 1, 0))

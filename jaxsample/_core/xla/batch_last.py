@@ -26,6 +26,7 @@ _BROADCASTING = frozenset(
     {"add", "add_any", "sub", "mul", "div", "max", "min", "pow", "atan2", "clamp", "select_n"}
     | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or"}
 )
+_RESHAPING = ("reshape", "broadcast_in_dim")
 _FOLDS: dict[str, Callable[[Array, Array], Array]] = {
     "reduce_sum": lax.add,
     "reduce_max": lax.max,
@@ -99,13 +100,29 @@ def _evaluate(jaxpr: Jaxpr, inputs: list[_Value], size: int) -> list[_Value]:
         return _Value(var.val, False) if isinstance(var, Literal) else known[var]
 
     slices = {each.outvars[0]: each for each in jaxpr.eqns if _is_plain_slice(each)}
+    sought = _sought(jaxpr)
     for equation in jaxpr.eqns:
         if (roll := _as_roll(equation, slices)) and (whole := read(roll[0])).is_batched:
             outputs = [_Value(take(jnp.asarray(whole.array), roll[1]), True)]
         else:
-            outputs = _apply(equation, [read(var) for var in equation.invars], size)
+            is_sum = equation.primitive.name == "reduce_sum"
+            may_fold = is_sum or sought.isdisjoint(equation.outvars)
+            outputs = _apply(equation, [read(var) for var in equation.invars], size, may_fold)
         known.update(zip(equation.outvars, outputs, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def _sought(jaxpr: Jaxpr) -> set[Var]:
+    """The values that are tested for equality, as a maximum is to find where its slope goes.
+
+    Written out, a maximum is computed again for that test, and may round so that nothing equals it.
+    """
+    sought: set[Var] = set()
+    for equation in reversed(jaxpr.eqns):
+        name = equation.primitive.name
+        if name == "eq" or (name in _RESHAPING and equation.outvars[0] in sought):
+            sought.update(var for var in equation.invars if isinstance(var, Var))
+    return sought
 
 
 def _is_plain_slice(equation: JaxprEqn) -> bool:
@@ -131,7 +148,7 @@ def _as_roll(equation: JaxprEqn, slices: dict[Any, JaxprEqn]) -> tuple[Any, tupl
     return whole, (*[slice(None)] * axis, rows)
 
 
-def _apply(equation: JaxprEqn, inputs: list[_Value], size: int) -> list[_Value]:
+def _apply(equation: JaxprEqn, inputs: list[_Value], size: int, may_fold: bool) -> list[_Value]:
     name, params = equation.primitive.name, equation.params
     arrays, flags = [value.array for value in inputs], [value.is_batched for value in inputs]
     bind = functools.partial(bind_equation, equation)
@@ -150,7 +167,11 @@ def _apply(equation: JaxprEqn, inputs: list[_Value], size: int) -> list[_Value]:
         outputs = [lax.broadcast_in_dim(arrays[0], (*shape, size), kept)]
     elif name == "reshape" and params["dimensions"] is None:
         outputs = [arrays[0].reshape(*shape, size)]
-    elif name in _FOLDS and 0 < arrays[0].size <= _LONGEST_FOLD * math.prod(shape) * size:
+    elif (
+        may_fold
+        and name in _FOLDS
+        and 0 < arrays[0].size <= _LONGEST_FOLD * math.prod(shape) * size
+    ):
         outputs = [_folded(_FOLDS[name], arrays[0], params["axes"])]
     else:
         outputs = mapped(*arrays)
