@@ -77,7 +77,8 @@ def choose(rng, a, b):
         lambda: jnp.minimum(0.9 * b + THRESHOLD, a),
         lambda: jnp.where((b > THRESHOLD) | (a <= -THRESHOLD), a, -b),
         lambda: lax.select(jnp.ravel(b)[0] < THRESHOLD, a, -a),
-        lambda: lax.clamp(jnp.ravel(b)[0] / 8 - THRESHOLD, a, np.float32(0.6)),
+        # JAX cannot differentiate a scalar bound of an array.
+        lambda: lax.clamp(lax.stop_gradient(jnp.ravel(b)[0]) / 8 - THRESHOLD, a, np.float32(0.6)),
     )()
 
 
@@ -129,9 +130,10 @@ def reshape(rng, a, b):
 
 
 def reduce(rng, a, b):
-    # The offsets break ties, at which a maximum has many slopes.
-    a = 0.9 * a + 0.1 * uniform(rng, a.shape)
     function = pick(rng, jnp.mean, jnp.mean, jnp.max, jnp.min, jnp.prod)
+    if function in (jnp.max, jnp.min):
+        # JAX's own slope looks for equal values, and unoptimised code may round them apart.
+        a = lax.stop_gradient(a)
     return function(a, some_axes(rng, a), keepdims=pick(rng, False, True))
 
 
