@@ -220,7 +220,8 @@ def checkpoint(rng, a, b, body):
 
 def custom_jvp(rng, a, b, body):
     """With a rule that is not the derivative, so that it shows if the rule is lost."""
-    function = jax.custom_jvp(body)
+    # It reads `b`, as JAX's own `vmap` can fail on a rule that reads more than its function.
+    function = jax.custom_jvp(lambda a, b: (3 * body(a, b) + b.mean()) / 4)
     function.defjvp(lambda x, slopes: (function(*x), slopes[0] * x[0] / 2 - slopes[1].mean() / 2))
     return function(a, b)
 
