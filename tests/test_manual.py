@@ -11,7 +11,7 @@ import pytest
 
 import jaxsample as js
 from jaxsample._core.arguments import is_concrete
-from jaxsample._core.problems import Checked, RowChecked
+from jaxsample._core.report.problems import Checked, RowChecked
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -75,7 +75,7 @@ def calls_that_are_not_ok(blocks):
 def test_a_result_that_is_not_ok_is_found_whatever_its_name(block):
     start = textwrap.dedent("""
         import jax, jax.numpy as jnp, jaxsample as js
-        from jaxsample._core.problems import Checked, doubtful
+        from jaxsample._core.report.problems import Checked, doubtful
         draw = lambda x: js.weights.resample(jax.random.key(0), x)
         judge = lambda x: Checked((doubtful(jnp.isnan(x), "NaN"),))
     """)

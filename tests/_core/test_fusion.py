@@ -21,7 +21,8 @@ def test_storing_changes_no_value_or_derivative():
 
 
 @pytest.mark.parametrize("is_slope", [False, True])
-def test_stored_values_are_not_computed_again_for_each_reader(is_slope):
+@pytest.mark.cpu_only
+def test_materialized_values_are_not_computed_again_for_each_reader(is_slope):
     def multiplies_for_each_reader(store):
         def table(x, y):
             return store(x * x + x)[:, None] - y
@@ -35,4 +36,4 @@ def test_stored_values_are_not_computed_again_for_each_reader(is_slope):
         return any("multiply(" in loop and "f32[5,7]" in loop for loop in loops)
 
     assert multiplies_for_each_reader(lambda values: values)
-    assert not multiplies_for_each_reader(stored)
+    assert not multiplies_for_each_reader(materialize)

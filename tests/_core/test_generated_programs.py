@@ -5,14 +5,15 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxsample._core.batch_last import over_last_axis, vmap_last
-from jaxsample._core.dependence import may_vary
-from jaxsample._core.fast_functions import with_fast_functions, with_fast_logaddexp
-from jaxsample._core.fingerprint import operations_of
-from jaxsample._core.functions import trace_function
+from jaxsample._core.tracing.dependence import may_vary
+from jaxsample._core.tracing.fingerprint import operations_of
+from jaxsample._core.tracing.functions import trace_function
+from jaxsample._core.xla.batch_last import over_last_axis, vmap_last
+from jaxsample._core.xla.fast_functions import with_fast_functions, with_fast_logaddexp
 from tests.programs import (
     NESTING,
     SEEDS,
@@ -76,6 +77,7 @@ def test_fast_functions_keep_values_and_slopes(program, seed):
 
 @examples(20)
 @given(programs(("sines", "erf_inv", "logaddexp", "jit", "scan", "cond"), length=3), SEEDS)
+@pytest.mark.cpu_only
 def test_no_slow_function_is_left_in_calls_loops_or_branches(program, seed):
     traced = trace_function("f", functools.partial(run, program), *arguments(seed, (), ()))
     slow = {"sin", "cos", "erf_inv", "log1p"}

@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import given
 from jax import lax
 
-from jaxsample._core.functions import trace_function
+from jaxsample._core.tracing.functions import trace_function
 from jaxsample.targets._indices import stray_indices
 from tests.programs import SEEDS, examples, pick, uniform
 

@@ -113,7 +113,7 @@ def _evaluate(jaxpr: Jaxpr, inputs: list[_Value], size: int) -> list[_Value]:
 
 
 def _sought(jaxpr: Jaxpr) -> set[Var]:
-    """The values that are tested for equality, as a maximum is to find where its slope goes.
+    """The values that are tested for equality, as a maximum is to find where its tangent goes.
 
     Written out, a maximum is computed again for that test, and may round so that nothing equals it.
     """
