@@ -2,11 +2,12 @@
 
 import math
 
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.numerics.float64 import keeps_float64
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample.diagnostics._quantities import (
     Chains,
     as_draws,
@@ -60,32 +61,35 @@ def mcse_sd(draws: PyTree) -> PyTree:
 
 def effective_size(chains: Chains) -> Float[Array, ""]:
     """Geyer's initial monotone sequence over several chains, of values of order one."""
+    xp = namespace_of(chains)
     num_chains, num_draws = chains.shape
     autocovariance = _from_power(_power(chains).mean(0), num_draws)
     between = chains.mean(1).var(ddof=1) if num_chains > 1 else 0.0
     total = autocovariance[0] + between
     within = autocovariance[0] * num_draws / (num_draws - 1)
-    lags = jnp.arange(num_draws)
-    correlation = jnp.where(lags == 0, 1, 1 - (within - autocovariance) / total)
+    lags = xp.arange(num_draws)
+    correlation = xp.where(lags == 0, 1, 1 - (within - autocovariance) / total)
 
     num_pairs = max(num_draws - 3, 0) // 2 + 1
     even, odd = correlation[: 2 * num_pairs].reshape(num_pairs, 2).T
-    pairs, index = even + odd, jnp.arange(num_pairs)
-    last = jnp.min(jnp.where(pairs > 0, num_pairs - 1, index))
-    monotone = jnp.where(index < last, lax.cummin(pairs), 0)
+    pairs, index = even + odd, xp.arange(num_pairs)
+    last = xp.min(xp.where(pairs > 0, num_pairs - 1, index))
+    lowest = np.minimum.accumulate(pairs) if xp is np else lax.cummin(pairs)
+    monotone = xp.where(index < last, lowest, 0)
     # The last even lag steadies the estimate for antithetic chains.
-    remainder = jnp.where((index == last) & ((even > 0) | (pairs >= 0)), even, 0)
-    time = jnp.maximum(jnp.sum(2 * monotone + remainder) - 1, 1 / math.log10(chains.size))
-    size = jnp.where(is_constant(chains), chains.size, chains.size / time)
-    return jnp.where(jnp.isnan(total), jnp.nan, size)
+    remainder = xp.where((index == last) & ((even > 0) | (pairs >= 0)), even, 0)
+    time = xp.maximum(xp.sum(2 * monotone + remainder) - 1, 1 / math.log10(chains.size))
+    size = xp.where(is_constant(chains), chains.size, chains.size / time)
+    return xp.where(xp.isnan(total), xp.nan, size)
 
 
 def tail_ess(chains: Chains, ordered: Float[Array, " n"]) -> Float[Array, ""]:
+    xp = namespace_of(chains)
     sizes = [
         effective_size(split_chains(chains <= quantile(ordered, probability)).astype(chains.dtype))
         for probability in (TAIL_PROBABILITY, 1 - TAIL_PROBABILITY)
     ]
-    return jnp.where(jnp.isnan(chains).any(), jnp.nan, jnp.minimum(*sizes))
+    return xp.where(xp.isnan(chains).any(), xp.nan, xp.minimum(*sizes))
 
 
 def mean_ess(chains: Chains) -> Float[Array, ""]:
@@ -94,14 +98,15 @@ def mean_ess(chains: Chains) -> Float[Array, ""]:
 
 def mean_error(chains: Chains) -> Float[Array, ""]:
     deviations, _, unit = standardise(chains)
-    return unit * deviations.std(ddof=1) / jnp.sqrt(mean_ess(chains))
+    return unit * deviations.std(ddof=1) / namespace_of(chains).sqrt(mean_ess(chains))
 
 
 def _sd_error(chains: Chains) -> Float[Array, ""]:
+    xp = namespace_of(chains)
     deviations, _, unit = standardise(chains)
     squares = deviations**2
-    error = unit * jnp.sqrt(squares.var() / mean_ess(squares) / squares.mean()) / 2
-    return jnp.where(unit == 0, 0, error)
+    error = unit * xp.sqrt(squares.var() / mean_ess(squares) / squares.mean()) / 2
+    return xp.where(unit == 0, 0, error)
 
 
 def _ess_bulk(chains: Chains) -> Float[Array, ""]:
@@ -125,9 +130,11 @@ def _padded_length(num_draws: int) -> int:
 
 
 def _power(chains: Chains) -> Float[Array, "chain frequency"]:
-    spectrum = jnp.fft.rfft(chains - chains.mean(1, keepdims=True), _padded_length(chains.shape[1]))
+    centred = chains - chains.mean(1, keepdims=True)
+    spectrum = namespace_of(chains).fft.rfft(centred, _padded_length(chains.shape[1]))
     return spectrum.real**2 + spectrum.imag**2
 
 
 def _from_power(power: Array, num_draws: int) -> Array:
-    return jnp.fft.irfft(power, _padded_length(num_draws))[..., :num_draws] / num_draws
+    sums = namespace_of(power).fft.irfft(power, _padded_length(num_draws))
+    return sums[..., :num_draws] / num_draws

@@ -25,7 +25,7 @@ def outlying_chains(draws: PyTree) -> PyTree:
 def beyond_fences(chains: Chains, quartiles: tuple[Array, Array, Array]) -> Bool[Array, " chain"]:
     visits = _is_far(chains, quartiles).sum(1)
     stuck = visits == chains.shape[1]
-    return stuck & (2 * jnp.sum(visits * stuck) > jnp.sum(visits))
+    return stuck & (2 * (visits * stuck).sum() > visits.sum())
 
 
 def longest_stay(history: Chains, quartiles: tuple[Array, Array, Array]) -> Float[Array, ""]:

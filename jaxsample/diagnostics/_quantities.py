@@ -2,20 +2,25 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree, Shaped
 
-from jaxsample._core.arguments import as_arrays
+from jaxsample._core.arguments import as_arrays, is_concrete
 from jaxsample._core.batches import map_batches
+from jaxsample._core.numerics.namespace import namespace_of
+from jaxsample._core.platform import on_cpu
 from jaxsample._core.xla.tuned_jit import tuned_jit
 
 Chains = Float[Array, "chain draw"]
 
 # Draws analysed at a time, which bounds the memory that a diagnostic needs.
 _BATCH_ELEMENTS = 2**18
+# In draws that NumPy could summarise meanwhile: its overhead for a quantity, and a compilation.
+_OVERHEAD_DRAWS, _COMPILE_DRAWS = 2**12, 2**23
 
 
 def as_draws(draws: PyTree, minimum: int = 4) -> PyTree:
@@ -46,21 +51,56 @@ def map_stacked(function: Callable[..., PyTree], *stacked: Array) -> PyTree:
     return map_batches(jax.vmap(function), stacked, most)
 
 
-@tuned_jit(static_argnums=0)
-def for_each_quantity(function: Callable[..., Array], draws: PyTree, *args: Array) -> PyTree:
-    """`function(chains, *args)` for each quantity, with the leaves' own axes last."""
+def tabulate(function: Callable[..., PyTree], draws: PyTree, *arrays: Any, **sizes: int) -> PyTree:
+    """`function(chains, *arrays, **sizes)` for each quantity, stacked in the order of `names_of`.
+
+    It runs on NumPy wherever that ends sooner than compiling would.
+    """
+    leaves = jax.tree.leaves(draws)
+    if not _suits_numpy(leaves):
+        return _compiled_table(function, tuple(sizes.items()), draws, arrays)
+    dtype = jnp.result_type(np.float32, *leaves)
+    columns = (x[:, :, *at] for x in jax.device_get(leaves) for at in np.ndindex(x.shape[2:]))
+    with np.errstate(all="ignore"):
+        rows = [function(np.ascontiguousarray(x, dtype), *arrays, **sizes) for x in columns]
+
+    def stacked(*values: Any) -> np.ndarray:
+        return np.array(values, bool if np.asarray(values[0]).dtype == bool else dtype)
+
+    return jax.tree.map(stacked, *rows)
+
+
+def for_each_quantity(function: Callable[..., Array], draws: PyTree, *arrays: Any) -> PyTree:
+    """`function(chains, *arrays)` for each quantity, with the leaves' own axes last."""
 
     def apply(leaf: Array) -> Array:
-        outputs = map_stacked(lambda chains: function(chains, *args), stack(leaf))
-        return jnp.moveaxis(outputs, 0, -1).reshape(outputs.shape[1:] + leaf.shape[2:])
+        rows = tabulate(function, leaf, *arrays)
+        outputs = namespace_of(rows).moveaxis(rows, 0, -1)
+        return jax.device_put(outputs.reshape(rows.shape[1:] + leaf.shape[2:]))
 
     return jax.tree.map(apply, draws)
+
+
+def _suits_numpy(leaves: list[Array]) -> bool:
+    if not is_concrete(leaves) or not all(leaf.is_fully_addressable for leaf in leaves):
+        return False
+    size, count = math.prod(leaves[0].shape[:2]), sum(math.prod(x.shape[2:]) for x in leaves)
+    # A CPU's compiled sort is so slow that long quantities never repay it.
+    is_long = on_cpu() and size >= _OVERHEAD_DRAWS
+    return size > 1 and count > 0 and (is_long or count * (size + _OVERHEAD_DRAWS) < _COMPILE_DRAWS)
+
+
+@tuned_jit(runs_briefly=True, static_argnums=(0, 1))
+def _compiled_table(
+    function: Callable[..., PyTree], sizes: tuple[Any, ...], draws: PyTree, arrays: tuple[Any, ...]
+) -> PyTree:
+    return map_stacked(lambda chains: function(chains, *arrays, **dict(sizes)), stack(draws))
 
 
 def split_chains(chains: Shaped[Array, "chain draw"]) -> Shaped[Array, "half_chain half_draw"]:
     """Each chain's two halves as separate chains; an odd draw in the middle is left out."""
     half = chains.shape[1] // 2
-    return jnp.concatenate([chains[:, :half], chains[:, chains.shape[1] - half :]])
+    return namespace_of(chains).concatenate([chains[:, :half], chains[:, chains.shape[1] - half :]])
 
 
 def is_constant(chains: Chains) -> Array:
@@ -73,7 +113,8 @@ def standardise(chains: Chains) -> tuple[Chains, Array, Array]:
 
     Shifting by a draw before any sum keeps a narrow quantity far from zero exact in float32.
     """
+    xp = namespace_of(chains)
     shifted = chains - chains[0, 0]
     offset = shifted.mean()
-    unit = jnp.abs(shifted - offset).max()
-    return (shifted - offset) / jnp.where(unit > 0, unit, 1), chains[0, 0] + offset, unit
+    unit = xp.abs(shifted - offset).max()
+    return (shifted - offset) / xp.where(unit > 0, unit, 1), chains[0, 0] + offset, unit

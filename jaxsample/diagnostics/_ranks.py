@@ -2,21 +2,28 @@
 
 import functools
 from statistics import NormalDist
+from typing import Any
 
 import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
+import scipy.special
 from jax import lax
-from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, Int
 
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample.diagnostics._quantities import Chains
 
 _NUM_BINS = 1024
 _PILOT_SIZE = 128
+# For up to this many draws, all quantities share one table of scores.
+_LONGEST_TABLE = 2**20
 
 
 def sort(values: Float[Array, "..."]) -> Float[Array, " n"]:
     """All values in order. XLA sorts integers several times faster than floats on a CPU."""
+    if isinstance(values, np.ndarray):
+        return np.sort(values, axis=None)
     keys = _flip_negatives(lax.bitcast_convert_type(values.ravel(), f"int{8 * values.itemsize}"))
     return lax.bitcast_convert_type(_flip_negatives(lax.sort(keys, is_stable=False)), values.dtype)
 
@@ -30,17 +37,45 @@ def quantile(ordered: Float[Array, " n"], probability: float) -> Float[Array, ""
 
 def normal_scores(chains: Chains, ordered: Float[Array, " n"]) -> Chains:
     """The normal quantile of each draw's rank among the sorted draws; ties share their mean."""
+    if isinstance(chains, np.ndarray):
+        return _scores_on_host(chains, ordered)
     below = jnp.searchsorted(ordered, chains, side="left")
     above = ordered.size - jnp.searchsorted(ordered, chains, side="right")
-    # Counted from the nearer end, as float32 cannot tell the top ranks of many draws from 1.
-    rank = (ordered.size + 1 - jnp.abs(below - above)).astype(chains.dtype) / 2
-    scores = jnp.sign(above - below) * ndtri((rank - 3 / 8) / (ordered.size + 1 / 4))
+    scores = _score(above - below, ordered.size, chains.dtype)
     return jnp.where(jnp.isnan(chains), jnp.nan, scores)
+
+
+def _scores_on_host(chains: np.ndarray, ordered: Any) -> Any:
+    """Through the order of the draws, which NumPy finds sooner than it searches for each."""
+    size = ordered.size
+    firsts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
+    counts = np.diff(firsts, append=size)
+    excess, scores = size - 2 * firsts - counts, np.empty(size, chains.dtype)
+    if size <= _LONGEST_TABLE:
+        distinct = _scores_by_excess(size, chains.dtype)[size + excess]
+    else:
+        distinct = _score(excess, size, chains.dtype)
+    scores[np.argsort(chains, axis=None)] = np.repeat(distinct, counts)
+    return np.where(np.isnan(chains), np.nan, scores.reshape(chains.shape))
+
+
+@functools.lru_cache(1)
+def _scores_by_excess(size: int, dtype: np.dtype) -> np.ndarray:
+    return _score(np.arange(-size, size + 1), size, dtype)
+
+
+def _score(excess: Any, size: int, dtype: np.dtype) -> Any:
+    """Of a draw that has `excess` more draws above it than below."""
+    xp = namespace_of(excess)
+    # Counted from the nearer end, as float32 cannot tell the top ranks of many draws from 1.
+    rank = (size + 1 - abs(excess)).astype(dtype) / 2
+    ndtri = (scipy.special if xp is np else jax.scipy.special).ndtri
+    return xp.sign(excess).astype(dtype) * ndtri((rank - 3 / 8) / (size + 1 / 4))
 
 
 def folded_scores(chains: Chains, ordered: Float[Array, " n"]) -> Chains:
     """Normal scores of the distance from the median, in which chains of unequal width differ."""
-    distances = jnp.abs(chains - quantile(ordered, 0.5))
+    distances = abs(chains - quantile(ordered, 0.5))
     return normal_scores(distances, sort(distances))
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxsample._core.numerics.elementary import matmul
 from jaxsample._core.numerics.float64 import keeps_float64
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.trees import count_rows
 from jaxsample.diagnostics._quantities import (
     Chains,
@@ -39,7 +40,7 @@ def nested_rhat(draws: PyTree, superchains: ArrayLike) -> PyTree:
     return for_each_quantity(_nested_rhat, draws, split_membership(superchains, draws))
 
 
-def split_membership(superchains: ArrayLike, draws: PyTree) -> Membership:
+def split_membership(superchains: ArrayLike, draws: PyTree) -> np.ndarray:
     """A user's superchains, for the two halves of each chain."""
     labels = np.asarray(superchains)
     num_chains = count_rows(draws)
@@ -48,7 +49,7 @@ def split_membership(superchains: ArrayLike, draws: PyTree) -> Membership:
             f"superchains must give one label to each of the {num_chains} chains, and use at "
             f"least two labels; got shape {labels.shape} with {len(np.unique(labels))}."
         )
-    return jnp.asarray((np.unique(labels)[:, None] == np.tile(labels, 2)).astype(np.float32))
+    return (np.unique(labels)[:, None] == np.tile(labels, 2)).astype(np.float32)
 
 
 def cyclic_membership(num_chains: int, num_superchains: int) -> Membership:
@@ -59,10 +60,11 @@ def cyclic_membership(num_chains: int, num_superchains: int) -> Membership:
 
 def scale_reduction(chains: Chains) -> Float[Array, ""]:
     """Gelman and Rubin's statistic, on the values as they are."""
+    xp = namespace_of(chains)
     num_draws = chains.shape[1]
     between, within = chains.mean(1).var(ddof=1), chains.var(1, ddof=1).mean()
-    ratio = jnp.sqrt(between / within + (num_draws - 1) / num_draws)
-    return jnp.where(is_constant(chains), 1, ratio)
+    ratio = xp.sqrt(between / within + (num_draws - 1) / num_draws)
+    return xp.where(is_constant(chains), 1, ratio)
 
 
 def superchain_variances(
@@ -72,20 +74,21 @@ def superchain_variances(
     sizes = membership.sum(1)
     centres = matmul(membership, means) / sizes
     squares = matmul(membership, (means - matmul(centres, membership)) ** 2)
-    return centres.var(ddof=1), jnp.mean(squares / jnp.maximum(sizes - 1, 1))
+    return centres.var(ddof=1), (squares / (sizes - 1).clip(1)).mean()
 
 
 def nested_scale_reduction(chains: Chains, membership: Membership) -> Float[Array, ""]:
+    xp = namespace_of(chains)
     between, within = superchain_variances(chains.mean(1), membership)
-    ratio = jnp.sqrt(1 + between / (within + chains.var(1, ddof=1).mean()))
-    return jnp.where(is_constant(chains), 1, ratio)
+    ratio = xp.sqrt(1 + between / (within + chains.var(1, ddof=1).mean()))
+    return xp.where(is_constant(chains), 1, ratio)
 
 
 def _on_ranks(statistic: Callable[[Chains], Array], chains: Chains) -> Array:
     halves = split_chains(chains)
     ordered = sort(halves)
     bulk, folded = normal_scores(halves, ordered), folded_scores(halves, ordered)
-    return jnp.maximum(statistic(bulk), statistic(folded))
+    return namespace_of(chains).maximum(statistic(bulk), statistic(folded))
 
 
 def _rhat(chains: Chains) -> Float[Array, ""]:

@@ -3,30 +3,27 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxsample._core.arguments import as_count, require
 from jaxsample._core.numerics.float64 import keeps_float64
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.report.names import leaves_of, names_of
 from jaxsample._core.report.tables import format_table
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import count_rows
-from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diagnostics._dependence import design_effect
 from jaxsample.diagnostics._ess import FEWEST_DRAWS, effective_size, mean_error, tail_ess
 from jaxsample.diagnostics._quantities import (
     Chains,
     as_draws,
-    map_stacked,
     split_chains,
-    stack,
     standardise,
+    tabulate,
 )
 from jaxsample.diagnostics._ranks import folded_scores, normal_scores, quantile, sort
 from jaxsample.diagnostics._rhat import (
-    Membership,
     nested_scale_reduction,
     scale_reduction,
     split_membership,
@@ -117,19 +114,14 @@ def summary(
     require(num_chains % num_groups == 0, f"num_groups must divide the {num_chains} chains.")
     membership = None if superchains is None else split_membership(superchains, draws)
     num_draws = jax.tree.leaves(draws)[0].shape[1]
-    return Summary(
-        tuple(names_of(leaves_of(draws))), num_draws, **_columns(draws, membership, num_groups)
-    )
-
-
-@tuned_jit(runs_briefly=True, static_argnums=2)
-def _columns(draws: PyTree, membership: Membership | None, num_groups: int) -> dict[str, Array]:
-    return map_stacked(lambda chains: _row(chains, membership, num_groups), stack(draws))
+    columns = jax.device_put(tabulate(_row, draws, membership, num_groups=num_groups))
+    return Summary(tuple(names_of(leaves_of(draws))), num_draws, **columns)
 
 
 def _row(
     chains: Chains, membership: Float[Array, "superchain half_chain"] | None, num_groups: int
 ) -> dict[str, Array]:
+    xp = namespace_of(chains)
     deviations, mean, unit = standardise(chains)
     ordered = sort(chains)
     row = {
@@ -138,20 +130,20 @@ def _row(
         "lower": quantile(ordered, 0.025),
         "upper": quantile(ordered, 0.975),
     }
-    row = {name: jnp.where(jnp.isnan(chains).any(), jnp.nan, value) for name, value in row.items()}
+    row = {name: xp.where(xp.isnan(chains).any(), xp.nan, value) for name, value in row.items()}
     if chains.shape[1] < 4:
-        return row | dict.fromkeys(("mcse", "ess_bulk", "ess_tail", "rhat"), jnp.array(jnp.nan))
+        return row | dict.fromkeys(("mcse", "ess_bulk", "ess_tail", "rhat"), xp.array(xp.nan))
     row |= {"mcse": mean_error(chains), "ess_tail": tail_ess(chains, ordered)}
     halves = split_chains(chains)
     ordered = ordered if halves.size == chains.size else sort(halves)
     bulk, folded = normal_scores(halves, ordered), folded_scores(halves, ordered)
     row["ess_bulk"] = effective_size(bulk)
-    row["rhat"] = jnp.maximum(scale_reduction(bulk), scale_reduction(folded))
+    row["rhat"] = xp.maximum(scale_reduction(bulk), scale_reduction(folded))
     effect = design_effect(deviations, num_groups)
     row |= {name: row[name] / effect for name in ("ess_bulk", "ess_tail")}
-    row["mcse"] *= jnp.sqrt(effect)
+    row["mcse"] *= xp.sqrt(effect)
     if membership is not None:
-        row["nested_rhat"] = jnp.maximum(
+        row["nested_rhat"] = xp.maximum(
             nested_scale_reduction(bulk, membership), nested_scale_reduction(folded, membership)
         )
     return row

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.platform import largest_intermediate
 from jaxsample._core.report.names import leaves_of, named_leaves, names_of
 from jaxsample._core.xla.tuned_jit import tuned_jit
@@ -21,7 +22,8 @@ def summary_of(
     """Of all quantities, or of the first `most`."""
     names, leaves = tuple(names_of(leaves_of(draws))[:most]), jax.tree.leaves(draws)
     if not all(isinstance(leaf, np.ndarray) for leaf in leaves):
-        chosen = draws if most is None else _first_quantities(draws, most)
+        is_whole = len(names) == sum(math.prod(leaf.shape[2:]) for leaf in leaves)
+        chosen = draws if is_whole else _first_quantities(draws, len(names))
         return summary(chosen, superchains, num_groups).replace(names=names)
 
     places = [(leaf, at) for leaf in leaves for at in np.ndindex(leaf.shape[2:])][:most]
@@ -47,7 +49,7 @@ def unwrapped(draws: PyTree, angles: tuple[str, ...], like: PyTree = None) -> Py
     def unwrap(name: str, leaf: Any, model: Any) -> Any:
         if name not in angles:
             return leaf
-        xp = np if isinstance(model, np.ndarray) else jax.numpy
+        xp = namespace_of(model)
         sine, cosine = (part(model).mean((0, 1), keepdims=True) for part in (xp.sin, xp.cos))
         return wrapped(leaf, xp.arctan2(sine, cosine))
 

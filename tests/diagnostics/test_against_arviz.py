@@ -5,6 +5,8 @@ from arviz_stats.base import array_stats
 import jaxsample as js
 from tests.helpers import autoregressive
 
+pytestmark = pytest.mark.usefixtures("each_namespace")
+
 
 def awkward_draws(num_chains, num_draws):
     """Eight quantities, each hard in its own way."""

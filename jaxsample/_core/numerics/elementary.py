@@ -97,4 +97,6 @@ def polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
 
 def matmul(left: Array, right: Array) -> Array:
     """A matrix product at full precision; GPUs and TPUs default to less."""
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        return left @ right
     return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
