@@ -84,7 +84,11 @@ def has_matrix_work(jaxpr: Jaxpr) -> bool:
 
 def literals_of(jaxpr: Jaxpr) -> list[float]:
     """The different numbers that are written into the program, in order."""
-    atoms = (atom for equation in equations_of(jaxpr) for atom in equation.invars)
+    return literals_in(equations_of(jaxpr))
+
+
+def literals_in(equations: Iterator[JaxprEqn]) -> list[float]:
+    atoms = (atom for equation in equations for atom in equation.invars)
     values = [np.asarray(atom.val) for atom in atoms if isinstance(atom, Literal)]
     return np.unique([float(x) for x in values if not x.ndim and x.dtype.kind in "fiu"]).tolist()
 

@@ -2,16 +2,16 @@
 
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.numerics.narrowing import NeedsFloat64, has_wrapped, is_stale_copy, require_fit
-from jaxsample._core.tracing.fingerprint import literals_of
+from jaxsample._core.tracing.fingerprint import equations_of, literals_in
 from jaxsample._core.trees import shapes_of
 from jaxsample._core.xla.jitted import broadcasting
 
@@ -79,8 +79,22 @@ def require_whole_data(
     except (TypeError, ValueError):
         # It works in float32 alone.
         return
-    scalars = [np.array(int(x)) for x in literals_of(closed.jaxpr) if has_wrapped(x, narrowed)]
+    plain = literals_in(_without_bit_tricks(closed.jaxpr))
+    scalars = [np.array(int(x)) for x in plain if has_wrapped(x, narrowed)]
     require_fit(_data_of(name), [*closed.consts, *scalars])
+
+
+def _without_bit_tricks(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """JAX's special functions take a float64 apart with 64-bit masks, which are not data."""
+    bits: set[Var] = set()
+    for equation in equations_of(jaxpr):
+        variables = (var for var in equation.invars if isinstance(var, Var))
+        if equation.primitive.name == "bitcast_convert_type" or not bits.isdisjoint(variables):
+            bits.update(
+                var for var in equation.outvars if getattr(var.aval, "dtype", 0) == np.int64
+            )
+        else:
+            yield equation
 
 
 def _culprit(error: Exception) -> str:
