@@ -19,8 +19,10 @@ Chains = Float[Array, "chain draw"]
 
 # Draws analysed at a time, which bounds the memory that a diagnostic needs.
 _BATCH_ELEMENTS = 2**18
-# In draws that NumPy could summarise meanwhile: its overhead for a quantity, and a compilation.
-_OVERHEAD_DRAWS, _COMPILE_DRAWS = 2**12, 2**23
+# NumPy is about as fast as a CPU's compiled code, but for a millisecond a quantity, which counts
+# for less in long ones. An accelerator repays its compilation only on many draws.
+_MOST_ON_NUMPY, _MOST_LONG_ON_NUMPY, _LONG_DRAWS = 128, 512, 2**14
+_WORTH_AN_ACCELERATOR = 2**23
 
 
 def as_draws(draws: PyTree, minimum: int = 4) -> PyTree:
@@ -54,7 +56,7 @@ def map_stacked(function: Callable[..., PyTree], *stacked: Array) -> PyTree:
 def tabulate(function: Callable[..., PyTree], draws: PyTree, *arrays: Any, **sizes: int) -> PyTree:
     """`function(chains, *arrays, **sizes)` for each quantity, stacked in the order of `names_of`.
 
-    It runs on NumPy wherever that ends sooner than compiling would.
+    For few quantities it runs on NumPy, which ends sooner than compiling would.
     """
     leaves = jax.tree.leaves(draws)
     if not _suits_numpy(leaves):
@@ -85,9 +87,8 @@ def _suits_numpy(leaves: list[Array]) -> bool:
     if not is_concrete(leaves) or not all(leaf.is_fully_addressable for leaf in leaves):
         return False
     size, count = math.prod(leaves[0].shape[:2]), sum(math.prod(x.shape[2:]) for x in leaves)
-    # A CPU's compiled sort is so slow that long quantities never repay it.
-    is_long = on_cpu() and size >= _OVERHEAD_DRAWS
-    return size > 1 and count > 0 and (is_long or count * (size + _OVERHEAD_DRAWS) < _COMPILE_DRAWS)
+    most = _MOST_LONG_ON_NUMPY if size >= _LONG_DRAWS else _MOST_ON_NUMPY
+    return size > 1 and 0 < count <= most and (on_cpu() or count * size < _WORTH_AN_ACCELERATOR)
 
 
 @tuned_jit(runs_briefly=True, static_argnums=(0, 1))

@@ -116,9 +116,9 @@ def _measure(
     key: Array, gradient: TracedFunction, exact: PyTree, num_batches: int, width: int
 ) -> Measurement:
     def add_batch(index: Array, totals: list[RunningMoments]) -> list[RunningMoments]:
-        batches = jax.tree.leaves(draw_batch(gradient, random.fold_in(key, index), width, axis=-1))
+        batches = jax.tree.leaves(draw_batch(gradient, random.fold_in(key, index), width))
         return [
-            total.merged(RunningMoments.of(batch.astype(total.sd.dtype)))
+            total.merged(RunningMoments.of(jnp.moveaxis(batch, 0, -1).astype(total.sd.dtype)))
             for total, batch in zip(totals, batches, strict=True)
         ]
 

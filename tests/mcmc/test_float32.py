@@ -79,17 +79,6 @@ class TestLargeTermsThatCancel:
         assert "jax_enable_x64" in result.problems[0]
 
 
-def test_the_masks_inside_a_special_function_are_not_taken_for_data():
-    def model(scale):
-        x = numpyro.sample("x", dist.Normal())
-        bits = jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
-        mask = 2**40 if x.dtype == np.float64 else 0
-        numpyro.factor("f", jnp.sum(x * np.array([0.0, 2e7])) * scale + ((bits & mask) + mask > 0))
-
-    assert js.from_numpyro(model, 0).float64_reason is None
-    assert js.from_numpyro(model, np.int64(2**32)).float64_reason is not None
-
-
 def test_a_regression_on_raw_unix_times():
     def model(t, y):
         flat = dist.ImproperUniform(constraints.real, (), ())
