@@ -131,9 +131,10 @@ def test_a_log_density_has_full_matrix_precision_unless_another_was_chosen(chose
 
 def test_masks_on_a_floats_bits_are_not_taken_for_data():
     def function(offset, x):
+        x = x * np.array([0.0, 2e7])
         bits = jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
         mask = 2**40 if x.dtype == np.float64 else 0
-        return x * np.array([0.0, 2e7]) + offset + ((bits & mask) + mask > 0)
+        return x + offset + ((bits & mask) + mask > 0)
 
     trace_function("f", lambda x: function(0, x), jnp.zeros(()))
     with pytest.raises(ValueError, match="too large for int32"):
