@@ -40,6 +40,7 @@ nav:
       - scale.md
       - performance.md
       - contributing.md
+      - compiler.md
   # docs/reference.py adds the API reference.
 
 validation:
