@@ -117,6 +117,27 @@ def numpy_walk(
     return draws.transpose(2, 0, 1)
 
 
+def plain_walk(starts: np.ndarray, scale: float, thin: int) -> Callable[[int], jax.Array]:
+    def step(state: tuple[jax.Array, jax.Array], key: jax.Array) -> tuple[Any, None]:
+        (x, log_p), (move_key, accept_key) = state, jax.random.split(key)
+        proposal = x + scale * jax.random.normal(move_key, x.shape)
+        log_q = jax.vmap(log_density, 1)(proposal)
+        accepted = jax.random.uniform(accept_key, log_p.shape) < jnp.exp(log_q - log_p)
+        return (jnp.where(accepted, proposal, x), jnp.where(accepted, log_q, log_p)), None
+
+    def kept_step(state: Any, keys: jax.Array) -> tuple[Any, jax.Array]:
+        state = jax.lax.scan(step, state, keys)[0]
+        return state, state[0]
+
+    @jax.jit
+    def run(key: jax.Array, starts: jax.Array) -> jax.Array:
+        keys = jax.random.split(key, (NUM_STEPS // thin, thin))
+        first = starts.T, jax.vmap(log_density)(starts)
+        return jax.lax.scan(kept_step, first, keys)[1].transpose(2, 0, 1)
+
+    return lambda seed: run(jax.random.key(seed), starts)
+
+
 def blackjax_walk(starts: np.ndarray, scale: float, thin: int) -> Callable[[int], jax.Array]:
     import blackjax
 

@@ -88,6 +88,35 @@ def _numpy(returns: np.ndarray, size: int) -> Callable[[int], Any]:
     return filtered
 
 
+def plain_filter(returns: np.ndarray, size: int) -> Callable[[int], Any]:
+    def resampled(key: jax.Array, x: jax.Array, log_weights: jax.Array) -> tuple[Any, Any]:
+        points = (jnp.arange(size) + jax.random.uniform(key)) / size
+        chosen = jnp.searchsorted(jnp.cumsum(jnp.exp(log_weights)), points, method="scan_unrolled")
+        return x[jnp.minimum(chosen, size - 1)], jnp.full_like(x, -np.log(size))
+
+    def step(state: tuple[Any, Any], row: tuple[Any, Any]) -> tuple[Any, Any]:
+        y, (resample_key, move_key) = row
+        is_due = jnp.sum(jnp.exp(2 * state[1])) > 2 / size
+        x, log_weights = jax.lax.cond(
+            is_due, resampled, lambda _, *kept: kept, resample_key, *state
+        )
+        x = MU + RHO * (x - MU) + SIGMA * jax.random.normal(move_key, x.shape)
+        log_weights += VOLATILITY.log_likelihood(y, x, None)
+        log_total = jax.nn.logsumexp(log_weights)
+        log_weights -= log_total
+        return (x, log_weights), (log_total, jnp.sum(jnp.exp(log_weights) * x))
+
+    @jax.jit
+    def filtered(seed: int) -> tuple[jax.Array, jax.Array]:
+        first_key, key = jax.random.split(jax.random.key(seed))
+        x = MU + FIRST_SD * jax.random.normal(first_key, (size,))
+        rows = returns, jax.random.split(key, (len(returns), 2))
+        log_totals, means = jax.lax.scan(step, (x, jnp.full_like(x, -np.log(size))), rows)[1]
+        return log_totals.sum(), means
+
+    return filtered
+
+
 def cuthbert_filter(returns: np.ndarray, size: int) -> Callable[[int], Any]:
     """Through its online steps, which unlike its `filter` do not store every particle."""
     from cuthbert.smc.particle_filter import build_filter

@@ -1,4 +1,5 @@
 import argparse
+import math
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from benchmarks.gpu.turns import Job, take_turns
 from benchmarks.harness import print_header, print_row, print_setting
 
 PARTS = ("contract", "throughput", "posteriors", "first_answer")
-_MOST_PROCESSES = 16
+_BYTES_PER_PROCESS = 3.5e9
 _REHEARSAL_SHRINK = 50
 
 
@@ -24,12 +25,7 @@ def main() -> None:
         "--only", nargs="+", default=[""], help="benchmarks with one of these words"
     )
     parser.add_argument("--rehearse", action="store_true", help="at small sizes, with no GPU")
-    parser.add_argument(
-        "--processes",
-        type=int,
-        default=min(os.cpu_count() or 1, _MOST_PROCESSES),
-        help="how many compile side by side; each takes up to 4 GB of the GPU's memory",
-    )
+    parser.add_argument("--processes", type=int, help="how many jobs compile side by side")
     arguments = parser.parse_args()
     parts, words = arguments.parts or PARTS, arguments.only
     if unknown := set(parts) - set(PARTS):
@@ -38,6 +34,9 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if jax.default_backend() != "gpu" and not arguments.rehearse:
         parser.error("JAX sees no GPU. Check that `nvidia-smi` works, and JAX's CUDA plugin.")
+    memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    fitting = max(min(os.cpu_count() or 1, memory / _BYTES_PER_PROCESS), 1)
+    num_processes = arguments.processes or int(fitting)
     shrink = _REHEARSAL_SHRINK if arguments.rehearse else 1
 
     def is_chosen(name: str) -> bool:
@@ -47,12 +46,12 @@ def main() -> None:
         print()
         print_header(*headings)
         chosen = {name: partial(job, shrink) for name, job in jobs.items() if is_chosen(name)}
-        return take_turns(chosen, arguments.processes)
+        return take_turns(chosen, num_processes)
 
     print_setting()
     samplers = ["exponential"] if arguments.rehearse else ["test"]
     failed = []
-    if "contract" in parts and not _keeps_contract(arguments.processes, samplers):
+    if "contract" in parts and not _keeps_contract(num_processes, samplers):
         failed.append("contract")
     if "throughput" in parts:
         failed += table(throughput.HEADINGS, _throughput_jobs())

@@ -16,7 +16,7 @@ HEADINGS = ("Posterior", "jaxsample, ESS/s", "Run, s", "Best NUTS", "Best ChEES"
 FIRST_HEADINGS = ("First answer", "jaxsample, s", "NumPyro, 4 chains, s")
 # Those on which ChEES-HMC mixes well.
 NAMES = ("eight_schools", "autoregression", "german_credit", "garch")
-_PEER_SECONDS = 5.0
+_PEER_SECONDS = 8.0
 _NUTS_WARMUP = 256
 _MOST_MEAN_ERROR, _MOST_SD_ERROR = 0.06, 0.1
 

@@ -37,7 +37,7 @@ def normals(shrink: int) -> Rows:
 def random_walk(dimension: int, thin: int, shrink: int) -> Rows:
     starts = np.random.default_rng(99).standard_normal((65_536 // shrink, dimension), np.float32)
     job = (jnp.asarray(starts), 2.38 / dimension**0.5, thin)
-    contenders = {"ours": chains.our_walk(*job)}
+    contenders = {"ours": chains.our_walk(*job), "JAX": chains.plain_walk(*job)}
     if is_installed("blackjax"):
         contenders["BlackJAX"] = chains.blackjax_walk(*job)
     checks = dict.fromkeys(contenders, chains.check)
@@ -93,7 +93,10 @@ def particle_filter(size: int, shrink: int) -> Rows:
         yield from (None, (title, "skipped: no JAXSAMPLE_DATA"))
         return
     returns = series.pound_returns().astype("f")
-    contenders = {"ours": filters.our_filter(returns, size)}
+    contenders = {
+        "ours": filters.our_filter(returns, size),
+        "JAX": filters.plain_filter(returns, size),
+    }
     if is_installed("cuthbert"):
         contenders["cuthbert"] = filters.cuthbert_filter(returns, size)
     yield _compile(contenders)

@@ -1,6 +1,8 @@
 """Jobs that compile side by side, each in its own process, and are then timed one at a time."""
 
+import contextlib
 import multiprocessing
+import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 
@@ -8,6 +10,8 @@ from benchmarks.harness import print_row
 
 # It compiles, yields None to wait for its turn, and then yields the rows that it measures.
 Job = Callable[[], Iterator[Sequence[str] | None]]
+
+_MOST_COMPILE_SECONDS, _MOST_TURN_SECONDS = 180, 90
 
 
 def take_turns(jobs: dict[str, Job], at_once: int) -> list[str]:
@@ -21,22 +25,21 @@ def take_turns(jobs: dict[str, Job], at_once: int) -> list[str]:
             process.start()
             far.close()
             workers.append((name, process, near))
-        are_ready = [_is_ready(near) for _, _, near in workers]
-        for (name, process, near), is_ready in zip(workers, are_ready, strict=True):
-            if is_ready:
+        deadline = time.monotonic() + _MOST_COMPILE_SECONDS
+        for _, process, near in workers:
+            # A worker that has died counts as ready, and fails at its turn.
+            if not near.poll(max(deadline - time.monotonic(), 0)):
+                process.kill()
+        for name, process, near in workers:
+            with contextlib.suppress(ConnectionError):
                 near.send(None)
+            process.join(_MOST_TURN_SECONDS)
+            process.kill()
             process.join()
             if process.exitcode:
-                print_row(name, "failed")
+                print_row(name, "failed, or ran out of time")
                 failed.append(name)
     return failed
-
-
-def _is_ready(worker: Connection) -> bool:
-    try:
-        return worker.recv()
-    except EOFError:
-        return False
 
 
 def _work(job: Job, parent: Connection) -> None:

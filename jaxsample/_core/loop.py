@@ -57,7 +57,7 @@ class ChunkedLoop:
         carry: Carry,
         num_steps: int,
         start: int = 0,
-        after_chunk: Callable[[Carry], None] = lambda _: None,
+        after_chunk: Callable[[], None] = lambda: None,
     ) -> Carry:
         """Take steps `start` to `num_steps` with `advance(carry, start, stop)`.
 
@@ -77,7 +77,7 @@ class ChunkedLoop:
             seconds = time.perf_counter() - (began if label in self._labels else dispatched)
             self._labels.add(label)
             self._record(label, stop - start, seconds)
-            after_chunk(carry)
+            after_chunk()
             start = stop
         return carry
 

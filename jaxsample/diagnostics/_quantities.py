@@ -74,13 +74,20 @@ def tabulate(function: Callable[..., PyTree], draws: PyTree, *arrays: Any, **siz
 
 def for_each_quantity(function: Callable[..., Array], draws: PyTree, *arrays: Any) -> PyTree:
     """`function(chains, *arrays)` for each quantity, with the leaves' own axes last."""
+    is_few = _suits_numpy(jax.tree.leaves(draws))
+    return (_leaf_by_leaf if is_few else _compiled_leaf_by_leaf)(function, draws, arrays)
 
+
+def _leaf_by_leaf(function: Callable[..., Array], draws: PyTree, arrays: tuple[Any, ...]) -> PyTree:
     def apply(leaf: Array) -> Array:
         rows = tabulate(function, leaf, *arrays)
         outputs = namespace_of(rows).moveaxis(rows, 0, -1)
         return jax.device_put(outputs.reshape(rows.shape[1:] + leaf.shape[2:]))
 
     return jax.tree.map(apply, draws)
+
+
+_compiled_leaf_by_leaf = tuned_jit(static_argnums=0)(_leaf_by_leaf)
 
 
 def _suits_numpy(leaves: list[Array]) -> bool:

@@ -11,8 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
-from jaxsample._core.arguments import as_arrays, as_count, as_key, working_dtype
-from jaxsample._core.numerics.moments import RunningMoments
+from jaxsample._core.arguments import as_arrays, as_count, as_key
 from jaxsample._core.report.names import named_leaves
 from jaxsample._core.report.problems import Checked, announce, invalid
 from jaxsample._core.report.tables import format_elements
@@ -115,22 +114,27 @@ def measure(
 def _measure(
     key: Array, gradient: TracedFunction, exact: PyTree, num_batches: int, width: int
 ) -> Measurement:
-    def add_batch(index: Array, totals: list[RunningMoments]) -> list[RunningMoments]:
-        batches = jax.tree.leaves(draw_batch(gradient, random.fold_in(key, index), width))
-        return [
-            total.merged(RunningMoments.of(jnp.moveaxis(batch, 0, -1).astype(total.sd.dtype)))
-            for total, batch in zip(totals, batches, strict=True)
-        ]
+    def add_batch(index: Array, moments: PyTree) -> PyTree:
+        def merge(values: Array, so_far: Array) -> Array:
+            """The mean, and the sum of squares about it (Chan, Golub and LeVeque, 1983).
 
-    shapes, structure = jax.tree.flatten(gradient.output)
-    empty = [RunningMoments.empty(leaf.shape, working_dtype(leaf.dtype)) for leaf in shapes]
-    totals, count = lax.fori_loop(0, num_batches, add_batch, empty), num_batches * width
-    mean = jax.tree.unflatten(structure, [total.mean for total in totals])
-    variance = jax.tree.unflatten(structure, [t.sd**2 * (count / (count - 1)) for t in totals])
+            Unlike in `RunningMoments`, the spread has a gradient, by which users tune baselines.
+            """
+            mean, squares = so_far
+            own = values[0] + (values - values[0]).mean(0)
+            share = 1 / (index + 1).astype(own.dtype)
+            squares += ((values - own) ** 2).sum(0) + (own - mean) ** 2 * width * (1 - share)
+            return jnp.stack([mean + (own - mean) * share, squares])
+
+        return jax.tree.map(merge, draw_batch(gradient, random.fold_in(key, index), width), moments)
+
+    zeros = jax.tree.map(lambda leaf: jnp.zeros((2, *leaf.shape), leaf.dtype), gradient.output)
+    moments, count = lax.fori_loop(0, num_batches, add_batch, zeros), num_batches * width
+    mean = jax.tree.map(operator.itemgetter(0), moments)
     return Measurement(
-        checks=(invalid(~all_finite((mean, variance)), "Some gradients were NaN or infinite."),),
+        checks=(invalid(~all_finite(moments), "Some gradients were NaN or infinite."),),
         mean=mean,
-        variance=variance,
+        variance=jax.tree.map(lambda pair: pair[1] / (count - 1), moments),
         bias=None if exact is None else jax.tree.map(operator.sub, mean, exact),
         num_repeats=count,
     )

@@ -10,8 +10,10 @@ from jaxtyping import Array, Float, PyTree
 from jaxsample._core.batches import map_batches
 from jaxsample._core.distributions import nan_as_impossible
 from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.batch_last import over_last_axis
 from jaxsample._core.xla.fast_functions import with_fast_logaddexp
+from jaxsample.targets import Target
 
 LogDensity = Callable[[PyTree], Array]
 Values = Float[Array, " chain"]
@@ -23,18 +25,21 @@ class BatchedTarget(Struct):
     Attributes:
         conditions: what differs from chain to chain, ending in the chain axis; or None.
         batch_size: how many chains go through it at a time; None for all.
+        is_traced: whether `function` holds traced programs alone, and so can be an argument of
+            `jit`. A Python function would keep the old value of a global there.
     """
 
     function: Callable[[PyTree, PyTree], Array]
     conditions: PyTree = None
     batch_size: int | None = static(default=None)
+    is_traced: bool = static(default=False)
 
     @staticmethod
     def of(target: LogDensity, batch_size: int | None = None) -> "BatchedTarget":
         """One that is batched already is returned as it is."""
         if isinstance(target, BatchedTarget):
             return target
-        return BatchedTarget(_Unconditional(target), None, batch_size)
+        return BatchedTarget(_Unconditional(target), None, batch_size, _is_traced(target))
 
     def __call__(self, position: PyTree) -> Array:
         if self.conditions is not None:
@@ -49,9 +54,8 @@ class BatchedTarget(Struct):
         return nan_as_impossible(map_chains(function, self.batch_size, positions, self.conditions))
 
     def value_and_grad(self, positions: PyTree) -> tuple[Values, PyTree]:
-        # A traced function can be an argument of jit, which differentiates it once for all uses.
-        is_traced = not any(map(callable, jax.tree.leaves(self.function)))
-        return (_shared_value_and_grad if is_traced else _value_and_grad)(self, positions)
+        # Through `jit`, it is differentiated once for all its uses.
+        return (_shared_value_and_grad if self.is_traced else _value_and_grad)(self, positions)
 
     def given(self, rest: PyTree, join: Callable[[PyTree, PyTree], PyTree]) -> "BatchedTarget":
         """The target of one part of the positions, where `join(rest, part)` is a whole one."""
@@ -62,7 +66,8 @@ class BatchedTarget(Struct):
         self, power: Array, reference: LogDensity, reference_power: Array | float = 1.0
     ) -> "BatchedTarget":
         """`power` times this log density, plus `reference_power` times the reference's."""
-        return self.replace(function=_Tempered(reference, self.function, reference_power, power))
+        function = _Tempered(reference, self.function, reference_power, power)
+        return self.replace(function=function, is_traced=self.is_traced and _is_traced(reference))
 
     def for_chains(self, chains: slice) -> "BatchedTarget":
         return self.replace(conditions=jax.tree.map(lambda x: x[..., chains], self.conditions))
@@ -75,6 +80,10 @@ def map_chains(function: Callable[..., PyTree], batch_size: int | None, *batches
     rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), batches)
     outputs = map_batches(jax.vmap(function), rows, batch_size)
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), outputs)
+
+
+def _is_traced(function: LogDensity) -> bool:
+    return isinstance(function, TracedFunction | Target)
 
 
 def _value_and_grad(target: BatchedTarget, positions: PyTree) -> tuple[Values, PyTree]:

@@ -24,6 +24,8 @@ _REACH = 4.0
 _LEAST_SD_IN_CELLS = 0.4
 _MOST_GROWTHS = 12
 _LEAST_GAIN = 1.01
+# A total that is added up as integers is right to this many bits.
+_TOTAL_BITS = 12
 _HASH_FACTORS = np.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D], np.uint32)
 
 
@@ -81,12 +83,24 @@ def cell_totals(cloud: Float[Array, "3 n"], shares: Float[Array, " n"], cell_siz
     totals = jnp.zeros(2**num_bits, shares.dtype)
     if on_cpu():
         return take(totals.at[slots].add(shares, mode="promise_in_bounds"), slots)
-    # A GPU adds in any order, so only integers give the same total each time.
-    largest = take(totals.at[slots].max(lax.stop_gradient(shares), mode="promise_in_bounds"), slots)
-    units = min(2**31 // len(shares), 2**24)
-    counts = jnp.round(jnp.where(largest > 0, shares / largest, 0) * units).astype(np.uint32)
-    counted = jnp.zeros_like(totals, np.uint32).at[slots].add(counts, mode="promise_in_bounds")
-    return take(counted, slots) / np.array(units, shares.dtype) * largest
+    return _totals_in_any_order(totals, slots, lax.stop_gradient(shares))
+
+
+def _totals_in_any_order(zeros: Array, slots: Array, shares: Float[Array, " n"]) -> Array:
+    """A GPU adds in any order, so only integers give the same total each time.
+
+    Each share, over the largest in its slot, is cut into words that cannot overflow when added.
+    """
+    largest = take(zeros.at[slots].max(shares, mode="promise_in_bounds"), slots)
+    size_bits = len(shares).bit_length()
+    word_bits = min(32 - size_bits, 24)
+    rest, total = jnp.where(largest > 0, shares / largest, 0), jnp.zeros_like(shares)
+    for place in range(1, -(-(size_bits + _TOTAL_BITS) // word_bits) + 1):
+        rest, word = jnp.modf(rest * 2.0**word_bits)
+        sums = jnp.zeros_like(zeros, np.uint32)
+        sums = sums.at[slots].add(word.astype(np.uint32), mode="promise_in_bounds")
+        total += take(sums, slots).astype(shares.dtype) * 2.0 ** (-place * word_bits)
+    return total * largest
 
 
 def densest_cluster(

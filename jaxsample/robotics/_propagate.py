@@ -86,7 +86,7 @@ def noisy_changes(
     """One step's changes to each particle's x, y and heading."""
     size, dtype = len(pose[0]), pose[0].dtype
     change = with_fast_functions(change)
-    if on_cpu():
+    if on_cpu() or not num_noises:
         noise = materialize(random.bits_to_normal(random.bits(key, (num_noises, size), dtype)))
         return jax.vmap(change, (1, None, 1))(jnp.stack(pose), control, noise)
     noises = tuple(map(random.bits_to_normal, separate_bits(key, num_noises, size, dtype)))

@@ -208,3 +208,14 @@ def test_the_score_function_refuses_a_support_that_moves(family):
 def test_what_cannot_be_estimated_is_refused(distribution, estimator, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         G.expectation(KEY, lambda z: z, distribution, estimator, **options)
+
+
+def test_a_measured_variance_has_a_gradient():
+    def variance(scale):
+        def loss(key, parameter):
+            return parameter * scale * jax.random.normal(key)
+
+        return js.gradients.measure(KEY, loss, 1.0, num_repeats=1000).total_variance
+
+    value, gradient = jax.value_and_grad(variance)(2.0)
+    np.testing.assert_allclose(gradient, value, rtol=1e-4)

@@ -58,3 +58,11 @@ def test_gibbs_can_be_copied_with_a_change():
     assert (changed.order, changed.blocks) == ("random", ("a", "b"))
     assert changed.updates[1].own.func is draw
     assert changed.replace(updates={"c": draw}).blocks == ("c",)
+
+
+def test_hmc_in_a_loop_of_ones_own_sees_a_changed_global():
+    centre, positions = [0.0], jnp.ones((2, 4))
+    target = jax.tree_util.Partial(lambda n, x: -jnp.sum((x[:n] - centre[0]) ** 2), 2)
+    js.mcmc.HMC().init(target, positions)
+    centre[0] = 5.0
+    assert js.mcmc.HMC().init(target, positions).log_density.tolist() == [-32] * 4

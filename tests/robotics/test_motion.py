@@ -160,3 +160,15 @@ def test_small_steps_add_up_or_are_refused():
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_a_motion_may_have_no_noise():
+    class Exact(js.robotics.Motion):
+        CONTROLS: ClassVar = ("distance",)
+        NUM_NOISES: ClassVar = 0
+
+        def change(self, pose, control, noise):
+            return control[0], 0, 0
+
+    moved = js.robotics.propagate(KEY, Exact(), np.zeros((4, 3)), [[1.0], [2.0]])
+    np.testing.assert_array_equal(moved, [[3, 0, 0]] * 4)

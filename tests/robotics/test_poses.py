@@ -52,3 +52,12 @@ def test_clusters_part_places_and_headings_but_not_one_wide_cloud():
     np.testing.assert_allclose(js.robotics.wrap_angle(found.mean[:4] - centres) / sds, 0, atol=0.1)
     np.testing.assert_allclose(np.diagonal(found.covariance[:4], 0, 1, 2) ** 0.5, sds, 0.08)
     assert "probability" in repr(found)
+
+
+def test_many_light_poses_count_beside_a_heavy_one():
+    poses = np.random.default_rng(0).normal(0.2, 0.02, (10**6, 3)).astype("f")
+    poses[len(poses) // 2 :, 0] += 20
+    weights = np.repeat([1.0, 0.1], len(poses) // 2)
+    weights[0] = 5000
+    found = js.robotics.clusters(poses, np.log(weights), max_clusters=1)
+    np.testing.assert_allclose(found.probability, [0.91], atol=0.01)

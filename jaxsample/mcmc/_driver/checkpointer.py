@@ -123,9 +123,8 @@ class Checkpointer:
             if store.rows is not None:
                 fill(named_rows(store.rows), self._folder, record)
                 store.num_rows = draw_steps // self._thin
-        state = state._replace(
-            chains=chains, warmup_steps=record["warmup_steps"], draw_steps=draw_steps
-        )
+        state.chains, state.draw_steps = chains, draw_steps
+        state.warmup_steps = record["warmup_steps"]
         self._saved_at, self._due = _Progress.of(state), time.monotonic() + self._interval(0)
         return lengths._replace(plan=plan), state
 

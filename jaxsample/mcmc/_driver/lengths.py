@@ -97,9 +97,6 @@ def run_for(
             plan = RunPlan(
                 _WARMUP_GROWTH * plan.num_warmup, plan.num_draws, plan.warmup_retries - 1
             )
-            # Or the draws that are given up would be held all through the next attempt.
-            del outcome
-            state = None
             continue
         ess = float(verdict.ess_bulk)
         if not (ess < wanted or is_unmixed):

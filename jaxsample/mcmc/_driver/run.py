@@ -1,5 +1,6 @@
 """One run of chains, from its starts through warm-up to any number of draws."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -61,8 +62,9 @@ class Start(NamedTuple):
     integers: dict[str, Array]
 
 
-class RunState(NamedTuple):
-    """How far a run has come. Drawing changes its store in place."""
+@dataclasses.dataclass
+class RunState:
+    """How far a run has come. It changes in place, so that no caller keeps old chains alive."""
 
     plan: RunPlan
     start: Start
@@ -110,27 +112,32 @@ class Driver:
         self._key, self._functions = job.devices.replicate((key, functions))
 
     def carry_out(self, plan: RunPlan, state: RunState | None = None) -> Outcome:
-        """Go to the plan's lengths, from the start or from a `state` with the same warm-up."""
+        """Go on from `state` to the plan's lengths. Another length of warm-up starts it again."""
         if state is None:
             if is_eager() and self.job.devices.mesh is None:
                 self._precompile(plan)
             state = self.start(plan)
-        state, store, thin = state._replace(plan=plan), state.store, self._thin
+        elif state.plan.num_warmup != plan.num_warmup:
+            vars(state).update(vars(self.start(plan)))
+        state.plan, store, thin = plan, state.store, self._thin
         self._loop.plan(
             plan.num_warmup - state.warmup_steps + plan.num_draws * thin - state.draw_steps
         )
 
-        def after_chunk(state: RunState) -> None:
-            self._save(state, False)
+        def run(label: str, advance: Callable[..., Array], start: int, stop: int) -> None:
+            self._loop.run(
+                label,
+                lambda _, *steps: advance(state, *steps),
+                None,
+                stop,
+                start,
+                lambda: self._save(state, False),
+            )
 
-        state = self._loop.run(
-            "warm-up", self._warm_up, state, plan.num_warmup, state.warmup_steps, after_chunk
-        )
+        run("warm-up", self._warm_up, state.warmup_steps, plan.num_warmup)
         for num_drawn in store.laps(plan.num_draws):
             store.make_room(state.chains, plan.num_draws)
-            state = self._loop.run(
-                "sampling", self._draw, state, num_drawn * thin, state.draw_steps, after_chunk
-            )
+            run("sampling", self._draw, state.draw_steps, num_drawn * thin)
             store.flush(state.chains, num_drawn)
         self._save(state, True)
         return self._outcome(state)
@@ -188,25 +195,22 @@ class Driver:
         store = self._store_kind(job, self._functions, plan.num_draws)
         return RunState(plan, Start(*keys, checks, integers), chains, store)
 
-    def _warm_up(self, state: RunState, start: int, stop: int) -> RunState:
-        kernel, target, *_ = self._functions
+    def _warm_up(self, state: RunState, start: int, stop: int) -> Array:
+        """Like `_draw`, it returns an array to wait for."""
+        key, (kernel, target, *_) = state.start.warmup_key, self._functions
         counts = as_counts(start, stop, state.plan.num_warmup)
-        chains = programs.warm_up(state.start.warmup_key, kernel, target, state.chains, *counts)
-        return state._replace(chains=chains, warmup_steps=stop)
+        state.chains = programs.warm_up(key, kernel, target, state.chains, *counts)
+        state.warmup_steps = stop
+        return state.chains.state.log_density
 
-    def _draw(self, state: RunState, start: int, stop: int) -> RunState:
-        (kernel, target, *_), store = self._functions, state.store
+    def _draw(self, state: RunState, start: int, stop: int) -> Array:
+        key, (kernel, target, *_), store = state.start.draw_key, self._functions, state.store
         counts = as_counts(start, stop, store.offset * self._thin, self._thin)
-        chains, store.buffer = programs.draw(
-            state.start.draw_key,
-            kernel,
-            target,
-            state.chains,
-            store.buffer,
-            store.transform,
-            *counts,
+        state.chains, store.buffer = programs.draw(
+            key, kernel, target, state.chains, store.buffer, store.transform, *counts
         )
-        return state._replace(chains=chains, draw_steps=stop)
+        state.draw_steps = stop
+        return state.chains.acceptance
 
     def _outcome(self, state: RunState) -> Outcome:
         job, target = self.job, self.job.target
@@ -249,11 +253,11 @@ class Driver:
         def call_programs() -> None:
             state = self._first_state(plan)
             if plan.num_warmup:
-                state = self._warm_up(state, 0, 0)
+                self._warm_up(state, 0, 0)
             # The other stores need real values between their programs.
             if isinstance(store := state.store, DeviceStore):
                 store.make_room(state.chains, plan.num_draws)
-                state = self._draw(state, 0, 0)
+                self._draw(state, 0, 0)
                 store.flush(state.chains, plan.num_draws)
                 history, _ = store.history(state.chains, plan.num_draws)
                 precompile_rounding(job.target, self._judge(state, history)[1])

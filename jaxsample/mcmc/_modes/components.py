@@ -38,9 +38,8 @@ def by_component(target: LogDensity, position: PyTree, count: int) -> BatchedTar
     if depths[0] < 1:
         return None
     choices = jnp.arange(count, dtype=np.int32)
-    return BatchedTarget(
-        Partial(_log_density, traced), choices, BatchedTarget.of(target).batch_size
-    )
+    function, batch_size = Partial(_log_density, traced), BatchedTarget.of(target).batch_size
+    return BatchedTarget(function, choices, batch_size, is_traced=True)
 
 
 def _log_density(target: TracedFunction, position: PyTree, choice: Array) -> Array:
