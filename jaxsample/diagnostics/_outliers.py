@@ -10,6 +10,8 @@ from jaxsample.diagnostics._ranks import pilot_quartiles
 # Tukey's far fence, in interquartile ranges: 4.7 sd for a normal.
 _FENCE = 3.0
 _FEWEST_VISITS, _HARMLESS_VARIANCE = 4, 0.05
+# Among n draws, one healthy trip into a tail can hold this share of the variance, over sqrt(n).
+_CHANCE_VARIANCE = 6.0
 
 
 @keeps_float64
@@ -40,11 +42,12 @@ def longest_stay(history: Chains, quartiles: tuple[Array, Array, Array]) -> Floa
     offsets = history[:, 1:] - median
     squares = (offsets / abs(offsets).max()) ** 2
     visits, weights = is_far.sum(1), jnp.where(is_far, squares, 0).sum(1)
+    harmless = max(_HARMLESS_VARIANCE, _CHANCE_VARIANCE / squares.size**0.5)
     is_harmful = (
         (upper > lower)
         & (was_far | (visits >= _FEWEST_VISITS))
         & (visits > (1 / 3 + 2 / len(visits)) * visits.sum())
-        & (weights > _HARMLESS_VARIANCE * squares.sum())
+        & (weights > harmless * squares.sum())
         & (visits < is_far.shape[1])
     )
     return jnp.where(is_harmful, visits, 0).max() / is_far.shape[1]
