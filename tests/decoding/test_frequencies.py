@@ -49,9 +49,9 @@ CASES = {
 }
 
 
-def draw_many(logits, **settings):
+def draw_many(logits, count=DRAWS, **settings):
     batch = jnp.broadcast_to(jnp.asarray(logits), (BATCH, len(logits)))
-    keys = jax.random.split(KEY, DRAWS // BATCH)
+    keys = jax.random.split(KEY, count // BATCH)
     return np.concatenate([js.decoding.sample(key, batch, **settings).tokens for key in keys])
 
 
@@ -100,7 +100,8 @@ def test_ordinary_rows_fit_the_shortlist_at_its_largest_k(dtype):
 
 def test_the_test_rejects_a_nucleus_that_is_one_token_too_large():
     nucleus = oracle.kept(PEAKED, top_p=0.9)
-    tokens = draw_many(PEAKED, top_k=len(nucleus) + 1)
+    # Enough that the extra token is expected about thirty times.
+    tokens = draw_many(PEAKED, 5 * DRAWS, top_k=len(nucleus) + 1)
     with pytest.raises(AssertionError):
         assert_frequencies(tokens, oracle.renormalised(PEAKED, nucleus))
 

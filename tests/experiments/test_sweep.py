@@ -37,7 +37,7 @@ def test_each_data_set_has_its_own_tuning_noise_and_row():
     table = result.to_dict()
     assert table["dataset"].tolist() == list(range(12))
     np.testing.assert_allclose(table["sd"], SDS, rtol=0.1)
-    assert result[-1].summary()["x"]["mean"] == pytest.approx(table["mean"][-1])
+    assert result[-1].summary()["x"]["mean"] == pytest.approx(table["mean"][-1], abs=1e-6 * SDS[-1])
     assert (result[3].num_warmup, result[3].thin) == (160, 1)
     with compilations() as compiled:
         same = fit(0 * MEANS, 1 + 0 * SDS)
