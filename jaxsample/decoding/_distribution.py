@@ -65,7 +65,7 @@ def log_totals(rows: Distributions) -> Float[Array, "rows 1"]:
 @log_totals.defjvp
 @broadcasting
 def _log_totals_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    # Differentiating the batches would pass over the whole batch once for each of them.
+    # Differentiating `map_batches` would pass over all the rows once for each batch.
     return jax.jvp(_log_totals, primals, tangents)
 
 

@@ -43,7 +43,7 @@ class Integrand(Struct):
         """Whether it is sure to, so that the derivative at a draw misses a part of the gradient."""
         draw = jax.eval_shape(lambda key: self.latent.sample(key), example_key())
         found = dependences(trace_function(self.name, self, draw))
-        # Beside a derivative, a step may only be a penalty for leaving the support.
+        # Beside a smooth part, a step may only be a penalty for leaving the support.
         sure = {Dependence.PIECEWISE_CONSTANT} | (
             {Dependence.JUMPS} if self.latent.is_unbounded else set()
         )

@@ -105,7 +105,8 @@ def test_draws_outside_the_target_count_for_nothing():
     result = js.estimate.importance(
         KEY, jnp.log, dist.Exponential(1.0), dist.Cauchy(0.0, 1.0), 10**8, tolerance=0.01
     )
-    assert result.num_samples < 10**7
+    # An accelerator's first block alone holds more than a million.
+    assert result.num_samples < (10**6 if jax.default_backend() == "cpu" else 10**7)
     assert abs(result.value + np.euler_gamma) < 4 * result.stderr
     assert "ESS" in repr(result)
 

@@ -34,7 +34,8 @@ def test_the_default_reaches_its_aim(result):
 
 def test_it_prints_as_a_table(result):
     lines = repr(result).splitlines()
-    assert lines[0].startswith(f"ok: {result.num_chains} chains x")
+    num_chains = 64 if jax.default_backend() == "cpu" else 1024
+    assert lines[0].startswith(f"ok: {num_chains} chains x")
     assert [line.split()[0] for line in lines[2:5]] == ["a", "b[0]", "b[1]"]
 
 

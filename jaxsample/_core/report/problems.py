@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample._core.arguments import is_concrete
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.report.tables import format_table
 from jaxsample._core.struct import Struct, static
 
@@ -68,7 +69,7 @@ def doubtful(occurred: ArrayLike, message: str, **details: Any) -> Problem:
 
 def _as_flag(occurred: ArrayLike) -> Any:
     """One that is on the host stays there, where it will be read."""
-    return (np if isinstance(occurred, np.ndarray | np.generic) else jnp).asarray(occurred)
+    return namespace_of(occurred).asarray(occurred)
 
 
 def unless(condition: Any, problems: Iterable[Problem]) -> tuple[Problem, ...]:

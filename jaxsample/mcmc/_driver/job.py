@@ -94,9 +94,8 @@ class Job(Struct):
     @property
     def may_change_variables(self) -> bool:
         """Whether nothing that the user gave is tied to the coordinates of a position."""
-        kernel = self.kernel
-        is_own = type(kernel) in (HMC, Stretch) or (
-            type(kernel) is RandomWalk and kernel.scale is None
+        is_own = type(self.kernel) in (HMC, Stretch) or (
+            type(self.kernel) is RandomWalk and self.kernel.scale is None
         )
         return is_own and self.starts is None
 

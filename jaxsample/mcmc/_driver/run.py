@@ -154,10 +154,8 @@ class Driver:
 
     def result(self, outcome: Outcome, stop_reason: str | None = None) -> Result:
         job, state, verdict = self.job, outcome.state, outcome.verdict
-        (draws, stats, moments), outputs = (
-            state.store.contents(state.plan.num_draws),
-            verdict.outputs,
-        )
+        draws, stats, moments = state.store.contents(state.plan.num_draws)
+        outputs = verdict.outputs
         if not is_eager():
             draws, moments, outputs = blank_if(
                 is_invalid(outcome.checks), (draws, moments, outputs)

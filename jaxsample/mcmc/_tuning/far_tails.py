@@ -16,6 +16,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.distributions import nan_as_impossible
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.names import Label, Leaves, named_leaves
 from jaxsample._core.report.problems import Problem, doubtful
@@ -140,7 +141,7 @@ def _drawn_out(settings: Array, position: PyTree) -> tuple[PyTree, Array]:
 
 def _widths(ranges: Any) -> Any:
     least, lower, _, upper, most = ranges.T
-    xp = np if isinstance(ranges, np.ndarray) else jnp
+    xp = namespace_of(ranges)
     return xp.nan_to_num(xp.where(upper > lower, (most - least) / (upper - lower), 0))
 
 
