@@ -1,11 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
-# More requirements for pip, such as jax==0.11.0.
+# More requirements for pip, such as jax==0.11.2.
 PINS ?=
 RUN = $(VENV)/bin/python
 PYTEST = $(RUN) -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-accelerator test-install census lint manual benchmark benchmark-gpu
+.PHONY: demo test test-slow test-accelerator test-gpu-image test-install census lint manual benchmark benchmark-gpu
 
 demo: $(VENV)/.has-examples
 	$(RUN) examples/click_through.py $(ARGS)
@@ -19,11 +19,20 @@ test-slow: $(VENV)/.has-test $(VENV)/.has-transformers
 	$(PYTEST) -m "slow and not slow(optimised=False) and not full_compiler and not census"
 	$(PYTEST) -m "slow and full_compiler" --full-compiler
 
-# An accelerator's programs on the CPU, wherever they differ, and a rehearsal of `benchmark-gpu`.
+# An accelerator's programs on the CPU, wherever they differ.
 test-accelerator: $(VENV)/.has-test
 	$(PYTEST) --accelerator tests/test_contract.py -k "a_key_decides or lowers"
 	$(PYTEST) --accelerator tests/random tests/decoding tests/robotics tests/mcmc/test_driver.py
 	$(PYTEST) --accelerator -m slow tests/decoding/test_kept_sets.py -k "70001 or 5003-float32"
+
+# A rehearsal of `benchmarks.gpu` as a GPU image runs it: from the checkout, on older versions.
+# PYTHON must be 3.12.
+test-gpu-image: override VENV := $(VENV)-gpu-image
+test-gpu-image:
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install --quiet --no-compile --disable-pip-version-check jax==0.11.2 numpyro==0.21.0 \
+		beartype blackjax chex jaxtyping psutil pytest pytest-xdist
+	$(PYTEST) tests/test_contract.py -k a_key_decides
 	$(RUN) -m benchmarks.gpu --rehearse contract throughput posteriors --only normals eight
 
 # In an environment of its own, as JAX complains of a CUDA plugin that has no device.

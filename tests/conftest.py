@@ -37,8 +37,6 @@ install_import_hook(
 # Most of a test's time is compiling, and these more than halve it. `make test-slow` takes every
 # sampler's contract, and the tests that run longest, through the compiler as users have it.
 QUICK_COMPILER = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
-if jax.__version_info__ < (0, 11):
-    QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Source locations in compiled programs, and frequent collections, would only cost time.

@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 
 from jaxsample._core.arguments import is_concrete
 from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.platform import is_eager
-
-Carry = TypeVar("Carry")
 
 _CHUNK_SECONDS = 0.25
 # Each chunk allocates its working arrays anew, so slow steps get longer ones, up to this.
@@ -50,7 +48,7 @@ class ChunkedLoop:
         """Add steps to the bar's total."""
         self._planned += num_steps
 
-    def run(
+    def run[Carry](
         self,
         label: str,
         advance: Callable[[Carry, int, int], Carry],

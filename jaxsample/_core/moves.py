@@ -30,7 +30,7 @@ def lost_moves(occurred: Array | np.bool_) -> Problem:
     )
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def try_moves(
     move: PyTree, key: Array, x: PyTree, inputs: PyTree, coarse: PyTree = None
 ) -> tuple[PyTree, Array]:

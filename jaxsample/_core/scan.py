@@ -57,7 +57,7 @@ def _scan(step: Step, state: Any, num_steps: int) -> tuple[Any, PyTree]:
     return lax.scan(functools.partial(_take_step, step), state, lax.iota(np.int32, num_steps))
 
 
-@tuned_jit(runs_briefly=True, static_argnums=2)
+@tuned_jit(static_argnums=2)
 def _empty_rows(step: Step, state: Any, num_steps: int, devices: Devices) -> PyTree:
     _, row = jax.eval_shape(_take_step, step, state, np.int32(0))
     rows = jax.tree.map(lambda leaf: jnp.zeros((num_steps, *leaf.shape), leaf.dtype), row)

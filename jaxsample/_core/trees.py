@@ -1,16 +1,14 @@
 """Small operations on pytrees and their leaves."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
-Tree = TypeVar("Tree")
 
-
-def tree_where(condition: ArrayLike, first: Tree, second: Tree) -> Tree:
+def tree_where[Tree](condition: ArrayLike, first: Tree, second: Tree) -> Tree:
     """`jnp.where` on each pair of leaves."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
@@ -57,7 +55,7 @@ def all_finite(tree: PyTree) -> Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-def read_row(rows: Tree, index: Array) -> Tree:
+def read_row[Tree](rows: Tree, index: Array) -> Tree:
     """Each leaf's `[index]` inside a compiled loop, with no code for negative indices."""
 
     def read(leaf: Array) -> Array:

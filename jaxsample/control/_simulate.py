@@ -110,7 +110,7 @@ def _planned_move(system: System, key: Array, x: PyTree, u: Array) -> PyTree:
     return system.dynamics(x, u, jnp.zeros((), np.int32))
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _judge(ok: Array, x: PyTree) -> tuple[Problem, Array]:
     problem = invalid(~ok.all(), "At step {step}: " + Plan.MESSAGES[1], step=ok.argmin())
     return problem, any_of(jax.tree.map(is_coarse, x))

@@ -98,7 +98,7 @@ def _suits_numpy(leaves: list[Array]) -> bool:
     return size > 1 and 0 < count <= most and (on_cpu() or count * size < _WORTH_AN_ACCELERATOR)
 
 
-@tuned_jit(runs_briefly=True, static_argnums=(0, 1))
+@tuned_jit(static_argnums=(0, 1))
 def _compiled_table(
     function: Callable[..., PyTree], sizes: tuple[Any, ...], draws: PyTree, arrays: tuple[Any, ...]
 ) -> PyTree:
@@ -112,7 +112,7 @@ def split_chains(chains: Shaped[Array, "chain draw"]) -> Shaped[Array, "half_cha
 
 
 def is_constant(chains: Chains) -> Array:
-    """Not by comparing extremes: on a CPU, JAX 0.10's maximum of a long array drops NaNs."""
+    """False if any draw is NaN."""
     return (chains == chains[0, 0]).all()
 
 

@@ -241,7 +241,7 @@ def _begin(
     return key, batches, solver.init(batches[0]), batching.split(rows)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _finish(batching: Batching, batches: Array) -> tuple[Array, Problem, Array]:
     samples = batching.join(batches)
     is_bad = ~jnp.isfinite(samples).all(tuple(range(1, samples.ndim)), keepdims=True)

@@ -85,7 +85,7 @@ def _alpha_bar_at(schedule: Schedule, t: ArrayLike) -> float:
     return float(np.exp(np.asarray(schedule.log_alpha_bar)[np.asarray(t)]))
 
 
-@tuned_jit(runs_briefly=True, static_argnums=(2, 3))
+@tuned_jit(static_argnums=(2, 3))
 def _time_steps(schedule: Schedule, start: ArrayLike | None, count: int, spacing: str) -> Array:
     if start is None:
         num_noisy = jnp.sum(schedule.log_alpha_bar > np.log(_PURE_NOISE))

@@ -115,7 +115,7 @@ def rejection(
     return result.replace(samples=samples)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _conclude(key: Array, task: RejectionTask, tally: Tally) -> tuple[Rejection, Watched]:
     bound, is_estimated = tally.bound, task.given_bound is None
     proposed = tally.num_blocks.astype(bound.log_value.dtype) * task.block_size

@@ -98,10 +98,10 @@ def _is_suspect(leaves: list[Any]) -> Any:
     return functools.reduce(operator.or_, map(of_leaf, leaves))
 
 
-_is_suspect_on_device = tuned_jit(runs_briefly=True)(_is_suspect)
+_is_suspect_on_device = tuned_jit()(_is_suspect)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _measure(watched: Watched, is_suspect: Array) -> Bool[Array, " 2"]:
     watched = lax.stop_gradient(watched)
 

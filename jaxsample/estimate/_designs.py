@@ -54,7 +54,7 @@ def _plain(key: Array, plan: BlockPlan, block: Array, dim: int, dtype: np.dtype)
 
 def _antithetic(key: Array, plan: BlockPlan, block: Array, dim: int, dtype: np.dtype) -> Points:
     shape = (dim, plan.replicates, plan.width // 2, 1)
-    # Fused into the pairing below, the generator never finishes on JAX 0.10.
+    # Or the generator is fused into the pairing below, and runs again for each mirror image.
     signed = materialize(signed_tail(fused_bits(random.fold_in(key, block), shape, dtype)))
     # Drawn from the lower half, and no nearer to 0 than its mirror image can be to 1.
     low = jnp.maximum(jnp.abs(signed) / 2, np.finfo(dtype).epsneg)

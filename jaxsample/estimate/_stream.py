@@ -145,7 +145,7 @@ def _run_whole(estimator: Estimator) -> Any:
     )
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _start(estimator: Estimator) -> PyTree:
     return estimator.start()
 
@@ -161,6 +161,6 @@ def _advance(estimator: Estimator, state: PyTree, start: int, stop: int) -> PyTr
     return lax.while_loop(is_open, add, (jnp.int32(start), state))[1]
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _finish(estimator: Estimator, state: PyTree) -> Any:
     return estimator.finish(state)

@@ -1,7 +1,7 @@
 """Whether a standard error can be believed."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from jaxsample._core.report.problems import Problem, blank_if, doubtful, invalid
 from jaxsample._core.xla.fusion import top_k
 from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS, fit_tail, tail_length
 from jaxsample.estimate._result import Estimate
-
-E = TypeVar("E", bound=Estimate)
 
 _LONGEST_TAIL = 1024
 _HEAVY_K = 0.5
@@ -139,6 +137,6 @@ def never_varied(
     )
 
 
-def blanked_if_invalid(estimate: E) -> E:
+def blanked_if_invalid[E: Estimate](estimate: E) -> E:
     value, stderr = blank_if(is_invalid(estimate.checks), (estimate.value, estimate.stderr))
     return estimate.replace(value=value, stderr=stderr)

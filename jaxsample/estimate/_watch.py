@@ -1,7 +1,5 @@
 """Keeping some of an estimate's draws, to judge afterwards what rounding did to them."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -9,8 +7,6 @@ from jaxtyping import PyTree
 
 from jaxsample.direct._rounded_draws import Watched, rounding_problems
 from jaxsample.estimate._result import Estimate
-
-E = TypeVar("E", bound=Estimate)
 
 
 def no_draws(point: PyTree, *shape: int) -> PyTree:
@@ -29,6 +25,6 @@ def of_first_device(draws: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[..., 0], draws)
 
 
-def with_rounding_checked(estimate: E, watched: Watched | None) -> E:
+def with_rounding_checked[E: Estimate](estimate: E, watched: Watched | None) -> E:
     problems = () if watched is None else rounding_problems(watched)
     return estimate.replace(checks=(*problems, *estimate.checks))

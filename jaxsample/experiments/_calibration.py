@@ -130,7 +130,7 @@ def _pair(simulate: Callable[[Array], Any], key: Array) -> tuple[PyTree, PyTree]
     return as_arrays("simulate's result", drawn)
 
 
-@tuned_jit(runs_briefly=True, static_argnums=2)
+@tuned_jit(static_argnums=2)
 def _simulate(key: Array, simulator: TracedFunction, count: int) -> tuple[PyTree, PyTree]:
     return jax.vmap(simulator)(random.split(key, count))
 
@@ -144,7 +144,7 @@ def _require_match(parameters: PyTree, draw: PyTree) -> None:
         raise ValueError(f"simulate gives the parameters {given}, but a draw holds {drawn}.")
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _judge(key: Array, parameters: PyTree, quantities: Any, sweep: Sweep) -> Calibration:
     fits = sweep.fits
     size = min(fits.num_chains * fits.num_draws, _MOST_DRAWS)

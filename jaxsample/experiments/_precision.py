@@ -29,7 +29,7 @@ def rounding_of_data(
     return (changed_density(np.asarray(errors)),)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _errors(precise: TracedFunction, datasets: PyTree, ends: tuple[PyTree, Array]) -> Array:
     return jax.lax.map(
         lambda row: error_of(lambda position: precise((row[0], position)), *row[1]),

@@ -2,7 +2,7 @@
 position, a state or an info ends in the chain axis."""
 
 import copy
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
@@ -19,8 +19,6 @@ from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._batched import BatchedTarget, LogDensity
 from jaxsample.mcmc._tuning.stragglers import restart_stragglers
 from jaxsample.targets import Target
-
-AnyState = TypeVar("AnyState")
 
 
 class State(Struct):
@@ -164,7 +162,7 @@ def require_nestable(name: str, kernel: Any, is_tempered: bool) -> None:
         )
 
 
-def accept_or_reject(
+def accept_or_reject[AnyState](
     uniform: Float[Array, " chain"],
     log_ratio: Float[Array, " chain"],
     proposal: AnyState,

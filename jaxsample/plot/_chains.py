@@ -136,7 +136,7 @@ def _ranks(ax: Any, name: str, chains: np.ndarray) -> None:
             ax.add_collection(lines(odd, color=ALARM, linewidth=1.1, label=label))
     bound = min(comparison.bound, 1)
     ax.hlines([-bound, bound], 0, 1, "0.3", "dashed", linewidth=0.8, label="if independent")
-    reach = max(bound, abs(comparison.gaps).max())
+    reach = max(bound, float(abs(comparison.gaps).max()))
     ax.set(
         xlabel=f"rank of {name}, in {len(chains):,} chains",
         ylabel="excess share below",

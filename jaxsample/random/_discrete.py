@@ -48,7 +48,7 @@ def _fits_int32(bound: Array | np.ndarray) -> Array | np.ndarray:
 
 
 def high_word(a: Array, b: Array) -> Array:
-    """The upper 32 bits of a product. JAX 0.10 cannot compile `lax.mulhi` for several devices."""
+    """The upper 32 bits of a product. JAX 0.11 cannot compile `lax.mulhi` for several devices."""
     (a_high, a_low), (b_high, b_low) = ((word >> 16, word & 0xFFFF) for word in (a, b))
     first = a_high * b_low + (a_low * b_low >> 16)
     second = a_low * b_high + (first & 0xFFFF)

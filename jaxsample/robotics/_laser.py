@@ -180,7 +180,7 @@ def _score(square: Array | float, miss_likelihood: ArrayLike) -> Array:
     return jnp.log(miss_likelihood + (1 - miss_likelihood) * jnp.exp(-square / 2))
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _field_of(is_wall: Array, is_free: Array, reach: Array, miss_likelihood: ArrayLike) -> _Field:
     radius = jnp.minimum(jnp.ceil(_FARTHEST_HIT * reach), max(is_wall.shape)).astype(np.int32)
     squares = _squared_distances(is_wall, radius).astype(reach.dtype) / reach**2

@@ -139,13 +139,13 @@ def _step(
     return steps.advance(key, control, observation, state)
 
 
-@tuned_jit(runs_briefly=True, static_argnums=3)
+@tuned_jit(static_argnums=3)
 def _anywhere(key: Array, random_pose: TracedFunction, cell_size: ArrayLike, size: int) -> Belief:
     cloud = draw_batch(random_pose, key, size, axis=-1)
     return first_belief(cloud.astype(working_dtype(float)), 1, cell_size)
 
 
-@tuned_jit(runs_briefly=True, static_argnums=4)
+@tuned_jit(static_argnums=4)
 def _around(key: Array, start: Array, sds: Array, cell_size: ArrayLike, size: int) -> Belief:
     poses = start + sds * materialize(random.normal(key, (size, 3)))
     return first_belief(poses.T.astype(working_dtype(float)), 0, cell_size)

@@ -112,7 +112,7 @@ class _Log(Struct):
         return self.steps.advance(random.fold_in(self.key, t + 1), control, observation, state)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _judge(faults: Array, updated: Array, observations: PyTree) -> tuple[Problem, ...]:
     is_invalid, is_lost = faults == INVALID, faults == LOST
     has_readings = any_of(jax.tree.map(jnp.isfinite, observations))

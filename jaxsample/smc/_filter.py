@@ -256,7 +256,7 @@ def _is_missing(y: PyTree) -> Array:
     return jnp.array([jnp.isnan(leaf).all() for leaf in jax.tree.leaves(y)]).all()
 
 
-@tuned_jit(runs_briefly=True, static_argnums=2)
+@tuned_jit(static_argnums=2)
 def _init(key: Array, initial: TracedFunction, size: int, devices: Devices) -> FilterState:
     dtype = working_dtype(float)
     return FilterState(

@@ -121,7 +121,7 @@ class _Series(Struct):
         return state, (info, kept)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _judge(faults: Array, state: FilterState) -> tuple[tuple[Problem, ...], Array]:
     evidence = state.evidence
     variance = evidence.banked_variance + evidence.variance_of_families(state.log_weights)

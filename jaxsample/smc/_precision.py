@@ -48,12 +48,12 @@ def rough_likelihood(
     )
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _has_large(tree: PyTree) -> Array:
     return largest_size(tree) > _LARGE
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _measure(*arguments: PyTree) -> Array:
     log_likelihood, *series, cloud = lax.stop_gradient(arguments)
 

@@ -42,7 +42,7 @@ class Particles(Struct):
     checks: tuple[Problem, ...]
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def search(job: Annealing, first: Population) -> Maxima | None:
     """From the first population, which the prior drew."""
     num_trials = min(_TRIALS_PER_PARTICLE * len(first.log_likelihoods), _MOST_TRIALS)
@@ -64,7 +64,7 @@ def with_missed_modes(job: Annealing, last: Population, maxima: Maxima | None) -
     return lax.cond(is_suspect, lambda: _reweigh(*arguments), lambda: unchanged)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _as_found(at: Population, maxima: Maxima | None, devices: Devices) -> tuple[Particles, Array]:
     """What the stages found, and whether they may have missed a mode."""
     stderr = at.evidence.stderr(jnp.zeros_like(at.log_likelihoods))
@@ -85,7 +85,7 @@ def _may_have_missed(maxima: Maxima, log_densities: Array) -> Array:
     return is_above | (heights[1] > -10 - 5 * dimension)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _reweigh(job: Annealing, maxima: Maxima, particles: Particles) -> Particles:
     """In the regions of whole peaks, importance sampling takes the place of the particles."""
     draw_key, resample_key, order_key = random.split(random.fold_in(job.key, _REWEIGH_STAGE), 3)

@@ -58,7 +58,7 @@ def stuck_problems(
     )
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _inspect(first: PyTree, last: PyTree) -> tuple[PyTree, PyTree, PyTree, Array]:
     def num_values(leaf: Array) -> Array:
         # Systematic resampling keeps a particle's copies side by side.

@@ -214,7 +214,7 @@ def _call_programs(job: Annealing, size: int) -> None:
     search(job, population)
 
 
-@tuned_jit(runs_briefly=True, static_argnums=1)
+@tuned_jit(static_argnums=1)
 def _begin(job: Annealing, size: int) -> tuple[Population, tuple[Problem, ...]]:
     population, checks = job.begin(size)
     survivors = (population.log_likelihoods > -jnp.inf).sum()
@@ -251,7 +251,7 @@ def _advance_to_end(job: Annealing, population: Population) -> Population:
     return lax.while_loop(lambda at: ~at.is_done, job.advance, population)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _finish(
     at: Population,
     particles: Particles,

@@ -184,10 +184,10 @@ def _bounded(target: Target, draws: PyTree) -> dict[str, Array]:
     return {name: leaves[name] for name in sorted(names) if name in leaves and leaves[name].size}
 
 
-_error = tuned_jit(runs_briefly=True)(error_of)
+_error = tuned_jit()(error_of)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _noise(log_density: TracedFunction, positions: PyTree, others: PyTree) -> Array:
     """The log density's rounding noise, at the median position."""
 
@@ -199,7 +199,7 @@ def _noise(log_density: TracedFunction, positions: PyTree, others: PyTree) -> Ar
     return _order_statistic(jax.lax.map(near, ends), 0.5)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _near_bounds(draws: dict[str, Array]) -> tuple[Array, Array, Array]:
     """Each quantity's share of draws where floats end, and their step over its spread.
 
@@ -221,7 +221,7 @@ def _near_bounds(draws: dict[str, Array]) -> tuple[Array, Array, Array]:
     return jnp.maximum(pile, is_far.mean(axes)), jnp.nan_to_num(coarseness), is_constant
 
 
-@tuned_jit(runs_briefly=True, static_argnames="sampled")
+@tuned_jit(static_argnames="sampled")
 def _feels_bounds(
     log_density: TracedFunction,
     to_values: TracedFunction,

@@ -88,8 +88,8 @@ def test_doubling_stops_at_the_memory_limit(monkeypatch):
     assert "raise thin" in sample(num_chains=64).stop_reason
 
 
-@pytest.mark.usefixtures("result")
 def test_new_settings_compile_nothing():
+    sample(num_draws=256)
     key = jax.random.key(1)
     with compilations() as compiled:
         sample(key, kernel=js.mcmc.HMC(0.95), num_warmup=333, num_draws=256, thin=2)

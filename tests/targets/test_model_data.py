@@ -230,11 +230,8 @@ class TestForms:
         assert_mean(draws, 5)
 
     def test_a_message_blames_the_code_that_is_the_cause(self):
-        def bounded(x):
-            return dist.Pareto(x, 2.0, validate_args=True).log_prob(np.ones(2)).sum()
-
-        with pytest.raises(TypeError, match="Inside numpyro, NumPy or pandas data"):
-            js.mcmc.sample(KEY, bounded, 0.5)
+        with pytest.raises(TypeError, match="Inside pandas, NumPy or pandas data"):
+            js.mcmc.sample(KEY, lambda x: pd.Series([1.0, 2.0]).dot(jnp.stack([x, x])), 0.5)
         with pytest.raises(TypeError, match=r"Write it with jax\.numpy"):
             js.mcmc.sample(KEY, lambda x: -np.exp(x), 0.5)
 

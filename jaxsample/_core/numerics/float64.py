@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,10 +14,6 @@ from jaxsample._core.numerics.narrowing import NeedsFloat64, rounding_errors
 from jaxsample._core.ordered import map_in_order
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import Checked, Problem, describe
-
-P = ParamSpec("P")
-R = TypeVar("R")
-Result = TypeVar("Result", bound=Checked)
 
 _PLATFORMS_WITH_FLOAT64 = ("cpu", "gpu")
 _DRAWS_SEEN, _MOST_BLUR = 32, 1e-4
@@ -39,7 +35,7 @@ def reason_for_float64(problems: Iterable[Problem]) -> str | None:
     return next(iter(describe(causes)), None)
 
 
-def with_enough_precision(run: Callable[[], Result]) -> Result:
+def with_enough_precision[Result: Checked](run: Callable[[], Result]) -> Result:
     """`run()`, and if it reports rounding or raises `NeedsFloat64`, `run()` again in float64.
 
     `run` must start from the user's own arguments, and must not warn. Its result needs a static
@@ -62,7 +58,7 @@ def with_enough_precision(run: Callable[[], Result]) -> Result:
     return in_float64(run, reason)
 
 
-def in_float64(run: Callable[[], Result], reason: str) -> Result:
+def in_float64[Result: Checked](run: Callable[[], Result], reason: str) -> Result:
     """`run()` with float64 on, with the reason recorded."""
     with widening(reason):
         return kept_wide(run()).replace(float64_reason=reason)
@@ -110,7 +106,7 @@ def kept_wide(tree: PyTree) -> PyTree:
     return jax.tree.map(keep, tree)
 
 
-def keeps_float64(function: Callable[P, R]) -> Callable[P, R]:
+def keeps_float64[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """For a function of draws: it works in float64 if float32 would blur NumPy's float64 ones."""
 
     def is_blurred(leaf: Any) -> bool:

@@ -2,15 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec
 
-from jaxsample._core.numerics.float64 import Result, widened, with_enough_precision
-from jaxsample._core.report.problems import announce
-
-P = ParamSpec("P")
+from jaxsample._core.numerics.float64 import widened, with_enough_precision
+from jaxsample._core.report.problems import Checked, announce
 
 
-def turns_to_float64(function: Callable[P, Result]) -> Callable[P, Result]:
+def turns_to_float64[**P, Result: Checked](function: Callable[P, Result]) -> Callable[P, Result]:
     """Run it again from the user's own arguments if it reports rounding, then warn or raise."""
 
     @functools.wraps(function)

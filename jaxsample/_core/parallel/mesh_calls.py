@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -12,11 +12,8 @@ from jaxsample._core.parallel.devices import as_devices
 from jaxsample._core.parallel.sharding import no_abstract_mesh
 from jaxsample._core.platform import is_eager
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def takes_mesh(function: Callable[P, R]) -> Callable[P, R]:
+def takes_mesh[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """For a public function with `mesh=`.
 
     It refuses processes whose settings differ, which would wait for each other for ever. It also

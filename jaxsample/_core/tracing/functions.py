@@ -205,7 +205,7 @@ def _derivative_fingerprint(jaxpr: Jaxpr, num_arguments: int) -> Hashable:
         return None
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def evaluate(function: Callable[[PyTree], PyTree], argument: PyTree) -> PyTree:
     """Run a traced function as one program; eagerly, each operation would compile on its own."""
     return function(argument)

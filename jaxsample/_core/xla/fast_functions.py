@@ -5,7 +5,7 @@ On a CPU, XLA's sines take four fifths of a car's dynamics, and its `erf_inv` ha
 
 import copy
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,6 @@ from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.switch import MAY_REWRITE
 from jaxsample._core.xla.vectorised import cos, erf_inv, logaddexp, sin
 
-Tree = TypeVar("Tree")
 Choice = Callable[[JaxprEqn], Callable[..., Any] | None]
 
 _SWAPS = {
@@ -30,7 +29,7 @@ _LOGADDEXP = jax.jit(logaddexp)
 _ENTERED = ("jit", "scan", "cond", "while")
 
 
-def with_fast_functions(functions: Tree) -> Tree:
+def with_fast_functions[Tree](functions: Tree) -> Tree:
     """Swap them in every traced function of a pytree.
 
     Call it inside a compiled program, where it costs nothing on later calls.
@@ -38,7 +37,7 @@ def with_fast_functions(functions: Tree) -> Tree:
     return _with_swaps(functions, _elementary)
 
 
-def with_fast_logaddexp(functions: Tree) -> Tree:
+def with_fast_logaddexp[Tree](functions: Tree) -> Tree:
     """The same for `logaddexp` alone, as in `softplus` and `log_sigmoid`. It loses no digits."""
     return _with_swaps(functions, _logaddexp)
 
@@ -61,7 +60,7 @@ def _logaddexp(equation: JaxprEqn) -> Callable[..., Any] | None:
     return _LOGADDEXP if is_same else None
 
 
-def _with_swaps(functions: Tree, choose: Choice) -> Tree:
+def _with_swaps[Tree](functions: Tree, choose: Choice) -> Tree:
     def swap(node: Any) -> Any:
         if not isinstance(node, TracedFunction):
             return node

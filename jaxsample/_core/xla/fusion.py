@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ from jaxtyping import Array
 
 from jaxsample._core.platform import on_cpu
 from jaxsample._core.xla.jitted import broadcasting
-
-R = TypeVar("R")
 
 _FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 12)
 
@@ -21,14 +19,14 @@ def fused_sum_length(length: int) -> int:
     return math.gcd(length, 32) if on_cpu() and length > 32 else length
 
 
-def materialize(values: R) -> R:
+def materialize[R](values: R) -> R:
     """The same values, computed once, and not again for each element that reads them."""
     values = jax.lax.optimization_barrier(values)
     return _through_a_loop(values) if on_cpu() and _FUSES_ACROSS_BARRIERS else values
 
 
 @jax.custom_jvp
-def _through_a_loop(values: R) -> R:
+def _through_a_loop[R](values: R) -> R:
     """A zero-iteration while_loop blocks fusion on JAX < 0.12. Unlike a cond, it copies nothing."""
 
     def turn(carry: tuple[Array, R]) -> tuple[Array, R]:
@@ -38,7 +36,7 @@ def _through_a_loop(values: R) -> R:
 
 
 @_through_a_loop.defjvp
-def _tangents_through_a_branch(primals: tuple[R], tangents: tuple[R]) -> tuple[R, R]:
+def _tangents_through_a_branch[R](primals: tuple[R], tangents: tuple[R]) -> tuple[R, R]:
     """A loop has no transpose."""
 
     def through(tangent: Array) -> Array:
@@ -60,7 +58,7 @@ def top_k(values: Array, k: int) -> tuple[Array, Array]:
     return largest, places
 
 
-def short_loop(num_turns: int, body: Callable[[Array, R], R], start: R) -> R:
+def short_loop[R](num_turns: int, body: Callable[[Array, R], R], start: R) -> R:
     """A few turns of `body(turn, value)`, unrolled on an accelerator to save launches.
 
     On a CPU it stays a loop. XLA would otherwise fuse the turns into whatever reads their result,
@@ -69,7 +67,7 @@ def short_loop(num_turns: int, body: Callable[[Array, R], R], start: R) -> R:
     return jax.lax.fori_loop(0, num_turns, body, start, unroll=not on_cpu())
 
 
-def skip_unneeded_rows(is_needed: Array, function: Callable[..., R], *arguments: Any) -> R:
+def skip_unneeded_rows[R](is_needed: Array, function: Callable[..., R], *arguments: Any) -> R:
     """`function(*arguments)`, for a branch that runs when `is_needed`; it has no derivative.
 
     `vmap` runs both branches of a `cond` for every row. On a CPU this runs only for the rows that

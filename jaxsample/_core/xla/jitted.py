@@ -3,15 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 from jax.tree_util import PyTreeDef
 
 from jaxsample._core.xla.precompile import run_or_precompile
 
-P = ParamSpec("P")
-R = TypeVar("R")
 # An argument's position, or its keyword.
 Place = int | str
 Places = Place | Sequence[Place]
@@ -26,7 +24,7 @@ def places_of(function: Callable[..., Any], *listed: Places) -> list[Place]:
     return [place for pair in pairs if wanted.intersection(pair) for place in pair]
 
 
-def broadcasting(function: Callable[P, R]) -> Callable[P, R]:
+def broadcasting[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """The function with NumPy's broadcasting, whatever `jax_numpy_rank_promotion` is set to.
 
     For code that runs outside `tuned_jit`, as checks of arguments and rules for derivatives do.

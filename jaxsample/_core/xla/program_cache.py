@@ -9,13 +9,12 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from jax.tree_util import PyTreeDef
 
 from jaxsample._core.memory import is_short_of_maps, release_freed_memory
 
-T = TypeVar("T")
 # The structure of a call's arguments, then whatever else makes it need a program of its own.
 Signature = tuple[Any, ...]
 
@@ -26,12 +25,12 @@ _EVICTIONS_REMEMBERED = 4096
 
 
 @dataclasses.dataclass
-class _Entry(Generic[T]):
+class _Entry[T]:
     program: T
     last_use: int
 
 
-class ProgramCache(Generic[T]):
+class ProgramCache[T]:
     """Evicts the least recently used. It grows by one whenever an evicted program is needed again.
 
     So a loop over ever new shapes stays small, and a cycle through many stops compiling. It shrinks

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 
@@ -10,18 +10,10 @@ from jaxsample._core.platform import is_eager, on_cpu
 from jaxsample._core.xla.jitted import Jitted, Places, places_of
 from jaxsample._core.xla.program_cache import ProgramCache
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 # XLA stops at 256-bit vectors unless asked; where the processor has 512, noise is 1.4x faster.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-# The older emitters, where they exist, compile in two thirds of the time but make slower loops.
-_QUICK_CPU_OPTIONS = (
-    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-)
-
 # YNNPACK wins on matrix products, but XLA's own loops are faster at sums over rows.
-_PLAIN_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_PLAIN_CPU_OPTIONS = _CPU_OPTIONS | {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 # A run of chains takes about ten programs, and new data of another length four more.
 _COMPILED: ProgramCache[Jitted] = ProgramCache(64)
@@ -29,10 +21,9 @@ _COMPILED: ProgramCache[Jitted] = ProgramCache(64)
 _TRACED: ProgramCache[Jitted] = ProgramCache(128)
 
 
-def tuned_jit(
-    runs_briefly: bool = False,
-    plain_loops: Callable[..., bool] | None = None,
+def tuned_jit[**P, R](
     *,
+    plain_loops: Callable[..., bool] | None = None,
     static_argnums: Places = (),
     static_argnames: Places = (),
     donate_argnums: Places = (),
@@ -43,7 +34,6 @@ def tuned_jit(
     It keeps a bounded number of programs, and traces with NumPy's broadcasting.
 
     Args:
-        runs_briefly: the time to compile matters more than the time to run.
         plain_loops: from the arguments, whether a CPU does better without its matrix library.
     """
 
@@ -67,9 +57,8 @@ def tuned_jit(
                 return program.transformed(*leaves)
             if not on_cpu():
                 return program.run({}, leaves)
-            options = _CPU_OPTIONS | _QUICK_CPU_OPTIONS if runs_briefly else _CPU_OPTIONS
             is_looped = plain_loops is not None and plain_loops(*args, **kwargs)
-            return program.run(options | _PLAIN_CPU_OPTIONS if is_looped else options, leaves)
+            return program.run(_PLAIN_CPU_OPTIONS if is_looped else _CPU_OPTIONS, leaves)
 
         return call
 

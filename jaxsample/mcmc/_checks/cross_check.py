@@ -202,7 +202,7 @@ def _convergence(draws: PyTree, diverged: Array) -> Problem:
     )
 
 
-@tuned_jit(runs_briefly=True, static_argnums=2)
+@tuned_jit(static_argnums=2)
 def _compare(ours: PyTree, theirs: PyTree, num_groups: int) -> tuple[Array, ...]:
     return map_stacked(lambda a, b: _compare_quantity(a, b, num_groups), stack(ours), stack(theirs))
 

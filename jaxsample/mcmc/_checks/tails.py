@@ -18,7 +18,7 @@ _MOST_CHAINS = 4096
 _WIDEST_ANGLES = 6.2
 
 
-@tuned_jit(runs_briefly=True, static_argnums=1)
+@tuned_jit(static_argnums=1)
 def heavy_tails(history: PyTree, names: tuple[str, ...]) -> tuple[Problem, ...]:
     """Of the named leaves of a `screened_history`."""
     real = {

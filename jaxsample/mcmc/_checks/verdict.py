@@ -68,13 +68,13 @@ def judge_run(
     return verdict.replace(mixing=(*report.checks, *verdict.mixing), outputs=report.outputs)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def last_draws(state: Any) -> tuple[PyTree, Array]:
     """Apart from the judge, so that all kernels share that."""
     return state.position, state.log_density
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _report(kernel: Kernel, chains: Chains) -> Report:
     return kernel.report(chains.tuning, chains.tallies)
 
@@ -101,7 +101,7 @@ def screened_history(
     return jax.tree.map(thinned, anchor, *segments)
 
 
-@tuned_jit(runs_briefly=True, static_argnames=("scattered", "num_groups"))
+@tuned_jit(static_argnames=("scattered", "num_groups"))
 def _judge(
     history: PyTree,
     starts: PyTree,

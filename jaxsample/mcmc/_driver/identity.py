@@ -200,7 +200,7 @@ def _tolerance(values: np.ndarray, nudged: np.ndarray) -> np.ndarray:
     return _ROUNDINGS * eps * (sizes + np.median(sizes, 0)) + _NUDGES * changes.max(0)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _evaluate(
     log_density: TracedFunction,
     transform: DrawTransform,

@@ -1,7 +1,7 @@
 """The compiled parts of a run. Bounds, lengths and thinning are traced, so they compile nothing."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,6 @@ from jaxsample.mcmc._driver.split import devices_of
 from jaxsample.mcmc._driver.starts import NUM_TRIES, scatter
 from jaxsample.mcmc._kernel import Kernel, LogDensity
 from jaxsample.targets._indices import stray_indices
-
-Carry = TypeVar("Carry")
 
 # With a block of one, XLA fuses the generator into the step, which is slower.
 _FEWEST_BLOCK_STEPS, _MOST_BLOCK_STEPS = 2, 16
@@ -67,7 +65,7 @@ def as_counts(*counts: Any) -> Any:
     return (np if is_concrete(counts) else jnp).array(counts, np.int32)
 
 
-@tuned_jit(runs_briefly=True, static_argnames="num_chains")
+@tuned_jit(static_argnames="num_chains")
 def start(
     key: Array,
     kernel: Kernel,
@@ -166,7 +164,7 @@ def empty_segment(kernel: Kernel, target: LogDensity, chains: Chains, num_draws:
     return _placed(kernel, chains, store)[1]
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def empty_buffer(
     kernel: Kernel, target: LogDensity, transform: DrawTransform, chains: Chains, sizes: Sizes
 ) -> DrawBuffer:
@@ -262,7 +260,7 @@ def _shapes_of_stats(kernel: Kernel, target: LogDensity, chains: Chains) -> dict
     return jax.eval_shape(of_one_step, example_key())
 
 
-def _run_steps(
+def _run_steps[Carry](
     key: Array,
     kernel: Kernel,
     state: Any,

@@ -195,7 +195,7 @@ def _history(
     return history, programs.pole(chains)
 
 
-@tuned_jit(runs_briefly=True, static_argnums=(5, 6))
+@tuned_jit(static_argnums=(5, 6))
 def _moments(
     sums: Sums,
     slots: Array | None,

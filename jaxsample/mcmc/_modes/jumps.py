@@ -38,7 +38,7 @@ def _keys() -> Array:
     return random.split(jax.random.key(0, impl="threefry2x32"), 3)
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _search(
     target: LogDensity, sample: TracedFunction, centre: PyTree
 ) -> tuple[Maxima | None, Array]:
@@ -56,7 +56,7 @@ def _search(
     return maxima.replace(log_density=jnp.where(is_needed, maxima.log_density, -jnp.inf)), is_needed
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _weigh(target: LogDensity, centre: PyTree, maxima: Maxima) -> Peaks:
     layout = Layout.of(jax.tree.map(lambda leaf: leaf[..., None], centre))
     density = FlatDensity(lax.stop_gradient(target), layout)

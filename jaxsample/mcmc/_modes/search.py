@@ -137,7 +137,7 @@ class _Region(Struct):
         return scattered
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def find_maxima(key: Array, target: LogDensity, draws: PyTree, num_trials: int) -> Maxima | None:
     """Search among and around `draws` of a reference. None if the target cannot be climbed."""
     target, draws = lax.stop_gradient((target, draws))

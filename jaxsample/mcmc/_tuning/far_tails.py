@@ -145,7 +145,7 @@ def _widths(ranges: Any) -> Any:
     return xp.nan_to_num(xp.where(upper > lower, (most - least) / (upper - lower), 0))
 
 
-@tuned_jit(runs_briefly=True)
+@tuned_jit()
 def _unreached_share(
     log_density: TracedFunction, positions: PyTree, ranges: Array, coordinate: Array
 ) -> Array:
