@@ -150,11 +150,11 @@ def _posteriors() -> Iterator[tuple[str, Posterior]]:
         yield name, posteriors.load(name)
 
 
-def our_sampler(posterior: Posterior, kept: list[dict[str, jax.Array]]) -> Sampler:
+def our_sampler(posterior: Posterior, kept: list[dict[str, jax.Array]], **sizes: int) -> Sampler:
     target = js.from_numpyro(posterior.model, *posterior.args)
 
     def run(seed: int, limit: float) -> dict[str, jax.Array]:
-        result = js.mcmc.sample(jax.random.key(seed), target, progress=False)
+        result = js.mcmc.sample(jax.random.key(seed), target, progress=False, **sizes)
         require(result.ok, str(result.problems))
         kept.append(result.draws)
         return result.draws

@@ -9,10 +9,10 @@ import numpy as np
 import jaxsample as js
 from benchmarks import efficiency, posteriors
 from benchmarks.harness import in_new_process, is_installed, require, timed
-from benchmarks.peers import Peers, Sampler
+from benchmarks.peers import Peers, Sampler, chees_draws
 from benchmarks.posteriors import Posterior
 
-HEADINGS = ("Posterior", "jaxsample, ESS/s", "Run, s", "Best NUTS", "Best ChEES")
+HEADINGS = ("Posterior, ESS/s", "By default", "As large as ChEES", "Best NUTS", "Best ChEES")
 FIRST_HEADINGS = ("First answer", "jaxsample, s", "NumPyro, 4 chains, s")
 # Those on which ChEES-HMC mixes well.
 NAMES = ("eight_schools", "autoregression", "german_credit", "garch")
@@ -26,22 +26,24 @@ def ess_per_second(name: str, shrink: int) -> Iterator[tuple[str, ...] | None]:
         yield from (None, (name, "skipped: no JAXSAMPLE_DATA"))
         return
     posterior, few = posteriors.load(name), max(1024 // shrink, 16)
-    ours, peers = efficiency.our_sampler(posterior, []), Peers(posterior)
+    large = {"num_chains": 4 * few, "num_draws": chees_draws(4 * few)}
+    ours = [efficiency.our_sampler(posterior, [], **sizes) for sizes in ({}, large)]
+    peers = Peers(posterior)
     nuts = {
         metric: peers.nuts(metric == "dense", few, vectorised=True, num_warmup=_NUTS_WARMUP)
         for metric in ("diagonal", "dense")
     }
     counts = (few, 4 * few) if is_installed("blackjax") else ()
     chees = {f"{count:,} chains": peers.chees(count) for count in counts}
-    for sampler in (ours, *nuts.values(), *chees.values()):
+    for sampler in (*ours, *nuts.values(), *chees.values()):
         _least_ess(posterior, sampler(0, 0))
     yield None
 
-    runs = [_rate(posterior, ours, seed, math.inf) for seed in (1, 2, 3)]
-    require(all(rate for rate, _ in runs), "the draws do not match the reference")
-    rate, seconds = np.median(runs, axis=0)
-    cells = (_best(posterior, settings, rate) for settings in (nuts, chees))
-    yield name, f"{rate:,.0f}", f"{seconds:.3f}", *cells
+    runs = [[_rate(posterior, each, seed, math.inf) for seed in (1, 2, 3)] for each in ours]
+    require(np.all(runs), "the draws do not match the reference")
+    medians = np.median(runs, axis=1)
+    own = (f"{rate:,.0f} in {seconds:.3f} s" for rate, seconds in medians)
+    yield name, *own, *(_best(posterior, each, medians[1, 0]) for each in (nuts, chees))
 
 
 def first_answer(name: str) -> tuple[str, ...]:
@@ -58,7 +60,7 @@ def _best(posterior: Posterior, settings: dict[str, Sampler], our_rate: float) -
     label = max(runs, key=runs.__getitem__)
     rate, seconds = runs[label]
     if rate:
-        return f"{rate:,.0f} ({label}; {our_rate / rate:,.1f}x)"
+        return f"{rate:,.0f} in {seconds:.2f} s ({label}; {our_rate / rate:,.1f}x)"
     return f"over {_PEER_SECONDS:.0f} s" if seconds > _PEER_SECONDS else "did not converge"
 
 

@@ -12,12 +12,14 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count
 from jaxsample._core.platform import largest_intermediate, noise_block_size
+from jaxsample._core.tracing.fingerprint import equations_of
 from jaxsample._core.tracing.functions import TracedFunction
 
 _FEWEST = 256
 # A batch's widest array may be this many times the size of a block of noise.
 _WIDEST = 16
 _WIDEST_UNBATCHED = 4
+_MOST_LIGHT_EQUATIONS, _CONTROL_FLOW = 256, {"cond", "scan", "while"}
 _WIDEST_BY_JAXPR: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
 
 
@@ -92,6 +94,13 @@ def widest_per_example(function: TracedFunction) -> int:
             widest = max([widest, *_sizes_made_by(equation)])
     _WIDEST_BY_JAXPR[jaxpr] = widest
     return widest
+
+
+def is_light(jaxpr: Jaxpr) -> bool:
+    """Whether an accelerator would spend longer launching this than running it."""
+    names = [equation.primitive.name for equation in equations_of(jaxpr)]
+    is_short = len(names) <= _MOST_LIGHT_EQUATIONS and _CONTROL_FLOW.isdisjoint(names)
+    return is_short and max(_sizes(jaxpr)) <= noise_block_size()
 
 
 def _argument_sizes(function: TracedFunction) -> Iterator[int]:

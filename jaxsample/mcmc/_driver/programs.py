@@ -1,6 +1,5 @@
 """The compiled parts of a run. Bounds, lengths and thinning are traced, so they compile nothing."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,21 +12,19 @@ from jaxsample import random
 from jaxsample._core.arguments import is_concrete
 from jaxsample._core.distributions import example_key
 from jaxsample._core.parallel.devices import Devices
-from jaxsample._core.platform import noise_block_size
 from jaxsample._core.report.problems import Problem, invalid, unless
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction, traced_functions
-from jaxsample._core.trees import any_of, read_row, write_row
+from jaxsample._core.trees import any_of
 from jaxsample._core.xla.batch_last import suits_plain_loops
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._driver.draw_buffer import DrawBuffer, DrawTransform, Sizes
 from jaxsample.mcmc._driver.split import devices_of
 from jaxsample.mcmc._driver.starts import NUM_TRIES, scatter
+from jaxsample.mcmc._driver.steps import Steps
 from jaxsample.mcmc._kernel import Kernel, LogDensity
 from jaxsample.targets._indices import stray_indices
 
-# With a block of one, XLA fuses the generator into the step, which is slower.
-_FEWEST_BLOCK_STEPS, _MOST_BLOCK_STEPS = 2, 16
 # Shares of warm-up at which the chains' progress is reviewed, and stragglers are restarted.
 _REVIEW_SHARES = (0.15, 0.22, 0.29, 0.36, 0.43, 0.5)
 
@@ -153,7 +150,7 @@ def warm_up(
             state=state, tuning=tuning, anchor=anchor, anchor_log_density=log_density
         )
 
-    return _placed(kernel, _run_steps(key, kernel, chains.state, take_step, chains, start, stop))[0]
+    return _placed(kernel, Steps(key, kernel, chains.state, start, stop).run(take_step, chains))[0]
 
 
 @tuned_jit(static_argnames="num_draws")
@@ -192,29 +189,26 @@ def draw(
     With a `transform`, the store is a `DrawBuffer`.
     """
 
-    def take_step(step: Array, noise: PyTree, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        state, store, acceptance, divergences, tallies = carry
+    def move(noise: PyTree, carry: tuple[Any, ...]) -> tuple[tuple[Any, ...], PyTree]:
+        state, acceptance, divergences, tallies = carry
         state, info = kernel.move(noise, target, state, chains.tuning)
-        slot = lax.div(step - offset, thin)
-
-        def keep(_: Array, store: PyTree) -> PyTree:
-            if transform is not None:
-                return store.record(slot, *transform(state.position), _stats(state, info))
-            record = state.position, _stats(state, info)
-            return jax.tree.map(lambda rows, row: write_row(rows, slot, row), store, record)
-
-        # A loop of one turn or none: unlike a cond, it never copies the store.
-        store = lax.fori_loop(slot, lax.div(step - offset + 1, thin), keep, store)
         if info.diverged is not None:
             divergences += info.diverged
         acceptance += info.acceptance.astype(acceptance.dtype)
         tallies = jax.tree.map(jnp.add, tallies, kernel.tally(state, info))
-        return state, store, acceptance, divergences, tallies
+        return (state, acceptance, divergences, tallies), (state.position, _stats(state, info))
 
-    carry = (chains.state, store, chains.acceptance, chains.divergences, chains.tallies)
-    state, store, acceptance, divergences, tallies = _run_steps(
-        key, kernel, chains.state, take_step, carry, start, stop
-    )
+    steps = Steps(key, kernel, chains.state, start, stop)
+    carry = (chains.state, chains.acceptance, chains.divergences, chains.tallies)
+    if transform is None:
+        carry, store = steps.keep_rows(move, carry, store, offset, thin)
+    else:
+
+        def write(buffer: DrawBuffer, slot: Array, record: PyTree) -> DrawBuffer:
+            return buffer.record(slot, *transform(record[0]), record[1])
+
+        carry, store = steps.keep(move, carry, write, store, offset, thin)
+    state, acceptance, divergences, tallies = carry
     totals = {"acceptance": acceptance, "divergences": divergences, "tallies": tallies}
     return _placed(kernel, chains.replace(state=state, **totals), store)
 
@@ -258,30 +252,3 @@ def _shapes_of_stats(kernel: Kernel, target: LogDensity, chains: Chains) -> dict
         return _stats(*kernel.move(noise, target, chains.state, chains.tuning))
 
     return jax.eval_shape(of_one_step, example_key())
-
-
-def _run_steps[Carry](
-    key: Array,
-    kernel: Kernel,
-    state: Any,
-    take_step: Callable[[Array, PyTree, Carry], Carry],
-    carry: Carry,
-    start: Array,
-    stop: Array,
-) -> Carry:
-    """Step t gets the noise of `fold_in(key, t)`, drawn for a block of steps at a time."""
-    size = sum(leaf.size for leaf in jax.tree.leaves(state.position)) // devices_of(kernel).count
-    block = min(max(noise_block_size() // size, _FEWEST_BLOCK_STEPS), _MOST_BLOCK_STEPS)
-
-    def run_block(index: Array, carry: Carry) -> Carry:
-        first = start + index * block
-        steps = first + np.arange(block, dtype=np.int32)
-        noise = jax.vmap(lambda step: kernel.noise(random.fold_in(key, step), state))(steps)
-
-        def run_step(i: Array, carry: Carry) -> Carry:
-            own = read_row(noise, i)
-            return take_step(first + i, own, carry)
-
-        return lax.fori_loop(0, jnp.minimum(block, stop - first), run_step, carry)
-
-    return lax.fori_loop(0, lax.div(stop - start + block - 1, np.int32(block)), run_block, carry)
