@@ -12,7 +12,7 @@ from tests import typechecker
 # answer bad input with their own messages.
 CHECKED = {
     "decoding": ["_blocks", "_race", "_rejection", "_search", "_shortlist"],
-    "diagnostics": ["_screen"],
+    "diagnostics": ["_ranks", "_screen"],
     "direct": ["_bound", "_cells"],
     "_core": ["numerics.moments"],
     "estimate": ["_verdict", "_weighted"],

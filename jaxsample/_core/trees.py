@@ -4,13 +4,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxsample._core.numerics.namespace import namespace_of
 
 
 def tree_where[Tree](condition: ArrayLike, first: Tree, second: Tree) -> Tree:
     """`jnp.where` on each pair of leaves."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
+    return jax.tree.map(
+        lambda a, b: namespace_of(a, b, condition).where(condition, a, b), first, second
+    )
 
 
 def shapes_of(tree: PyTree) -> PyTree:
@@ -48,7 +53,8 @@ def dimension_of(position: PyTree) -> int:
 
 
 def any_of(masks: PyTree) -> Array:
-    return jnp.stack([leaf.any() for leaf in jax.tree.leaves(masks)]).any()
+    flags = [leaf.any() for leaf in jax.tree.leaves(masks)]
+    return namespace_of(*flags).stack(flags).any()
 
 
 def all_finite(tree: PyTree) -> Array:
@@ -59,6 +65,8 @@ def read_row[Tree](rows: Tree, index: Array) -> Tree:
     """Each leaf's `[index]` inside a compiled loop, with no code for negative indices."""
 
     def read(leaf: Array) -> Array:
+        if namespace_of(leaf, index) is np:
+            return leaf[index]
         return lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False)
 
     return jax.tree.map(read, rows)

@@ -1,8 +1,11 @@
 """Autocorrelation, effective sample size and Monte Carlo standard errors."""
 
 import math
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+import scipy.fft
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
@@ -131,7 +134,9 @@ def _padded_length(num_draws: int) -> int:
 
 def _power(chains: Chains) -> Float[Array, "chain frequency"]:
     centred = chains - chains.mean(1, keepdims=True)
-    spectrum = namespace_of(chains).fft.rfft(centred, _padded_length(chains.shape[1]))
+    # SciPy transforms several rows at once, in half of NumPy's time.
+    fft: Any = scipy.fft if isinstance(chains, np.ndarray) else jnp.fft
+    spectrum = fft.rfft(centred, _padded_length(chains.shape[1]))
     return spectrum.real**2 + spectrum.imag**2
 
 

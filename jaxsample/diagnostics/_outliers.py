@@ -1,9 +1,9 @@
 """A few chains stuck far from the rest, which barely move R-hat."""
 
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxsample._core.numerics.float64 import keeps_float64
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample.diagnostics._quantities import Chains, as_draws, for_each_quantity
 from jaxsample.diagnostics._ranks import pilot_quartiles
 
@@ -36,12 +36,13 @@ def longest_stay(history: Chains, quartiles: tuple[Array, Array, Array]) -> Floa
     It does if it holds much of all the draws out there, and of the variance. A chain that was
     there at its anchor, which is the first column, has not finished warming up.
     """
+    xp = namespace_of(history)
     lower, median, upper = quartiles
     is_far = _is_far(history, quartiles)
     was_far, is_far = is_far[:, 0] & is_far[:, 1], is_far[:, 1:]
     offsets = history[:, 1:] - median
     squares = (offsets / abs(offsets).max()) ** 2
-    visits, weights = is_far.sum(1), jnp.where(is_far, squares, 0).sum(1)
+    visits, weights = is_far.sum(1), xp.where(is_far, squares, 0).sum(1)
     harmless = max(_HARMLESS_VARIANCE, _CHANCE_VARIANCE / squares.size**0.5)
     is_harmful = (
         (upper > lower)
@@ -50,7 +51,7 @@ def longest_stay(history: Chains, quartiles: tuple[Array, Array, Array]) -> Floa
         & (weights > harmless * squares.sum())
         & (visits < is_far.shape[1])
     )
-    return jnp.where(is_harmful, visits, 0).max() / is_far.shape[1]
+    return xp.where(is_harmful, visits, 0).max() / is_far.shape[1]
 
 
 def _is_far(chains: Chains, quartiles: tuple[Array, Array, Array]) -> Bool[Array, "chain draw"]:

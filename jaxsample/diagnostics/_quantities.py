@@ -53,7 +53,7 @@ def map_stacked(function: Callable[..., PyTree], *stacked: Array) -> PyTree:
     return map_batches(jax.vmap(function), stacked, most)
 
 
-def tabulate(function: Callable[..., PyTree], draws: PyTree, *arrays: Any, **sizes: int) -> PyTree:
+def tabulate(function: Callable[..., PyTree], draws: PyTree, *arrays: Any, **sizes: Any) -> PyTree:
     """`function(chains, *arrays, **sizes)` for each quantity, stacked in the order of `names_of`.
 
     For few quantities it runs on NumPy, which ends sooner than compiling would.
@@ -67,7 +67,7 @@ def tabulate(function: Callable[..., PyTree], draws: PyTree, *arrays: Any, **siz
         rows = [function(np.ascontiguousarray(x, dtype), *arrays, **sizes) for x in columns]
 
     def stacked(*values: Any) -> np.ndarray:
-        return np.array(values, bool if np.asarray(values[0]).dtype == bool else dtype)
+        return np.array(values, dtype if np.asarray(values[0]).dtype.kind == "f" else None)
 
     return jax.tree.map(stacked, *rows)
 
@@ -91,7 +91,7 @@ _compiled_leaf_by_leaf = tuned_jit(static_argnums=0)(_leaf_by_leaf)
 
 
 def _suits_numpy(leaves: list[Array]) -> bool:
-    if not is_concrete(leaves) or not all(leaf.is_fully_addressable for leaf in leaves):
+    if not is_concrete(leaves) or not all(getattr(x, "is_fully_addressable", True) for x in leaves):
         return False
     size, count = math.prod(leaves[0].shape[:2]), sum(math.prod(x.shape[2:]) for x in leaves)
     most = _MOST_LONG_ON_NUMPY if size >= _LONG_DRAWS else _MOST_ON_NUMPY

@@ -93,17 +93,21 @@ def binned_scores(chains: Chains, quartiles: tuple[Array, Array, Array]) -> Chai
 
     Counting costs a fortieth of sorting. The bins widen outward, to cover heavy tails.
     """
+    xp = namespace_of(chains)
     lower, median, upper = quartiles
     offsets = chains - median
-    width = jnp.where(upper > lower, upper - lower, jnp.abs(offsets).mean())
-    squashed = jnp.nan_to_num(offsets / (width + jnp.abs(offsets)))
-    bins = jnp.minimum(((squashed + 1) * (_NUM_BINS / 2)).astype(np.int32), _NUM_BINS - 1)
-    counts = jnp.zeros(_NUM_BINS, np.int32).at[bins].add(1, mode="promise_in_bounds")
-    share_below = (jnp.cumsum(counts) - counts / 2) / chains.size
+    width = xp.where(upper > lower, upper - lower, xp.abs(offsets).mean())
+    squashed = xp.nan_to_num(offsets / (width + xp.abs(offsets)))
+    bins = xp.minimum(((squashed + 1) * (_NUM_BINS / 2)).astype(np.int32), _NUM_BINS - 1)
+    if xp is np:
+        counts = np.bincount(bins.ravel(), minlength=_NUM_BINS)
+    else:
+        counts = xp.zeros(_NUM_BINS, np.int32).at[bins].add(1, mode="promise_in_bounds")
+    share_below = (xp.cumsum(counts) - counts / 2) / chains.size
     # A table, because XLA would fuse a formula into the gather and compute it for every draw.
-    table = jnp.asarray(_score_table(), chains.dtype)
-    scores = table.at[(share_below * table.size).astype(np.int32)].get(mode="clip")
-    return scores.at[bins].get(mode="promise_in_bounds")
+    table = xp.asarray(_score_table(), chains.dtype)
+    scores = table.take((share_below * table.size).astype(np.int32), mode="clip")
+    return scores.take(bins, mode="clip")
 
 
 @functools.cache

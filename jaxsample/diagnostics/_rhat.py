@@ -1,6 +1,7 @@
 """R-hat: how much more the draws vary in all than within a chain or a superchain."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,10 +53,10 @@ def split_membership(superchains: ArrayLike, draws: PyTree) -> np.ndarray:
     return (np.unique(labels)[:, None] == np.tile(labels, 2)).astype(np.float32)
 
 
-def cyclic_membership(num_chains: int, num_superchains: int) -> Membership:
+def cyclic_membership(num_chains: int, num_superchains: int, xp: Any = jnp) -> Membership:
     """For chain i in superchain i % num_superchains."""
-    labels = jnp.arange(num_chains) % num_superchains
-    return (jnp.arange(num_superchains)[:, None] == labels).astype(np.float32)
+    labels = xp.arange(num_chains) % num_superchains
+    return (xp.arange(num_superchains)[:, None] == labels).astype(np.float32)
 
 
 def scale_reduction(chains: Chains) -> Float[Array, ""]:

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.numerics.namespace import namespace_of
-from jaxsample._core.platform import largest_intermediate
+from jaxsample._core.numerics.namespace import namespace_of, on_host
+from jaxsample._core.parallel.sharding import is_on_mesh
+from jaxsample._core.platform import largest_intermediate, on_cpu
 from jaxsample._core.report.names import leaves_of, named_leaves, names_of
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diagnostics import Summary, summary
@@ -21,6 +22,9 @@ def summary_of(
 ) -> Summary:
     """Of all quantities, or of the first `most`."""
     names, leaves = tuple(names_of(leaves_of(draws))[:most]), jax.tree.leaves(draws)
+    if most is not None and on_cpu() and not any(map(is_on_mesh, leaves)):
+        # A view, from which a few quantities are picked with nothing compiled.
+        leaves = on_host(leaves)
     if not all(isinstance(leaf, np.ndarray) for leaf in leaves):
         is_whole = len(names) == sum(math.prod(leaf.shape[2:]) for leaf in leaves)
         chosen = draws if is_whole else _first_quantities(draws, len(names))

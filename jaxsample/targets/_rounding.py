@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.numerics.float64 import can_turn_to_float64, widened, widening
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.numerics.rounding import imprecise, spacing
 from jaxsample._core.numerics.sensitivity import is_real, roughness
 from jaxsample._core.platform import is_eager
@@ -17,7 +18,7 @@ from jaxsample._core.report.names import Label, leaves_of, map_named, named_leav
 from jaxsample._core.report.problems import Problem
 from jaxsample._core.tracing.functions import TracedFunction, evaluate
 from jaxsample._core.trees import any_of
-from jaxsample._core.xla.tuned_jit import tuned_jit
+from jaxsample._core.xla.tuned_jit import numpy_or_jit, tuned_jit
 from jaxsample.targets._target import Target
 
 # In nats. An error that varies this much over the draws moves no mean by more sds than that.
@@ -199,26 +200,27 @@ def _noise(log_density: TracedFunction, positions: PyTree, others: PyTree) -> Ar
     return _order_statistic(jax.lax.map(near, ends), 0.5)
 
 
-@tuned_jit()
+@numpy_or_jit()
 def _near_bounds(draws: dict[str, Array]) -> tuple[Array, Array, Array]:
     """Each quantity's share of draws where floats end, and their step over its spread.
 
     Then whether it is constant but for rounding.
     """
-    rows = jnp.concatenate([x.reshape(*x.shape[:2], -1) for x in draws.values()], -1)
+    xp = namespace_of(*draws.values())
+    rows = xp.concatenate([x.reshape(*x.shape[:2], -1) for x in draws.values()], -1)
     limits, axes = np.finfo(rows.dtype), (0, 1)
     least, most = rows.min(axes), rows.max(axes)
-    is_extreme = jnp.minimum(rows - least, most - rows) <= _LAST_FLOATS * limits.eps * abs(rows)
+    is_extreme = xp.minimum(rows - least, most - rows) <= _LAST_FLOATS * limits.eps * abs(rows)
     # Chains come back again and again to the last values, but not to a record that they set.
-    visits = jnp.sum(is_extreme[:, 1:] & ~is_extreme[:, :-1], axes) + is_extreme[:, 0].sum(0)
+    visits = xp.sum(is_extreme[:, 1:] & ~is_extreme[:, :-1], axes) + is_extreme[:, 0].sum(0)
     pile = is_extreme.mean(axes)
-    pile = jnp.where((visits >= _FEWEST_VISITS) | (pile == 1), pile, 0)
+    pile = xp.where((visits >= _FEWEST_VISITS) | (pile == 1), pile, 0)
     is_far = (abs(rows) < limits.tiny**_FAR_POWER) | (abs(rows) > limits.max**_FAR_POWER)
     offsets = rows - rows[0, 0]
     spread = abs(offsets - offsets.mean(axes)).mean(axes)
-    coarseness = jnp.where(spread > 0, spacing(abs(rows).mean(axes)) / spread, 0)
+    coarseness = xp.where(spread > 0, spacing(abs(rows).mean(axes)) / spread, 0)
     is_constant = abs(offsets).max(axes) <= 4 * _LAST_FLOATS * limits.eps * abs(rows[0, 0])
-    return jnp.maximum(pile, is_far.mean(axes)), jnp.nan_to_num(coarseness), is_constant
+    return xp.maximum(pile, is_far.mean(axes)), xp.nan_to_num(coarseness), is_constant
 
 
 @tuned_jit(static_argnames="sampled")

@@ -38,12 +38,13 @@ def test_outlying_chains_are_those_stuck_far_out_and_not_a_heavy_tail():
     assert not found["heavy"].any()
 
 
-def test_the_screen_is_close_to_the_exact_statistics():
+@pytest.mark.parametrize("screened", [screen, jax.jit(screen)], ids=["NumPy", "compiled"])
+def test_the_screen_is_close_to_the_exact_statistics(screened):
     normal = autoregressive(0, (64, 257), 0.5)
     history = np.stack([normal, np.exp(normal), 1e4 + normal, normal + np.arange(64)[:, None] % 2])
-    history = history.astype(np.float32)
-    found = jax.jit(screen)(history, None)
-    exact = js.diagnostics.summary(history[:, :, 1:].transpose(1, 2, 0))
+    history = history.astype(np.float32).transpose(1, 2, 0)
+    found = screened(history, None)
+    exact = js.diagnostics.summary(history[:, 1:])
     np.testing.assert_allclose(found.ess_bulk, exact.ess_bulk, rtol=0.01)
     np.testing.assert_allclose(found.ess_tail, exact.ess_tail, rtol=0.1)
     np.testing.assert_allclose(found.rhat, exact.rhat, atol=0.002)

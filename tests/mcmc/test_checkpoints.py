@@ -15,6 +15,7 @@ import jaxsample as js
 from jaxsample._core import loop
 from jaxsample._core.storage import checkpoint
 from jaxsample.mcmc._driver import lengths, programs
+from jaxsample.mcmc._driver.run import Driver
 from tests.hard_targets import far_modes, wide
 from tests.helpers import KEY, assert_mean, assert_moments
 from tests.mcmc.saved_runs import (
@@ -60,9 +61,9 @@ def assert_same(result, expected):
     assert (result.num_warmup, result.problems) == (expected.num_warmup, expected.problems)
 
 
-def press_ctrl_c(monkeypatch, program, calls):
-    """During the given call of a compiled program."""
-    function, made = getattr(programs, program), []
+def press_ctrl_c(monkeypatch, stage, calls):
+    """During the given chunk of a stage."""
+    function, made = getattr(Driver, stage), []
 
     def pressing(*arguments):
         made.append(None)
@@ -70,7 +71,7 @@ def press_ctrl_c(monkeypatch, program, calls):
             signal.raise_signal(signal.SIGINT)
         return function(*arguments)
 
-    monkeypatch.setattr(programs, program, pressing)
+    monkeypatch.setattr(Driver, stage, pressing)
 
 
 def test_a_finished_run_is_read_back_without_a_step_or_a_write(finished, unbroken, monkeypatch):
@@ -91,8 +92,8 @@ def test_a_finished_run_can_be_extended_but_not_shortened(tmp_path, unbroken):
 
 @pytest.mark.usefixtures("short_chunks", "usual_ctrl_c")
 def test_ctrl_c_keeps_what_was_drawn(tmp_path, unbroken, monkeypatch):
-    for program in ("warm_up", "draw"):
-        press_ctrl_c(monkeypatch, program, calls=4)
+    for stage in ("_warm_up", "_draw"):
+        press_ctrl_c(monkeypatch, stage, calls=4)
         with pytest.raises(KeyboardInterrupt, match="The same call goes on"):
             by_hmc(tmp_path)
     drawn = js.mcmc.read_draws(tmp_path)["x"]
@@ -128,7 +129,7 @@ def test_a_run_that_chooses_its_lengths_chooses_the_same_after_each_break(tmp_pa
     assert (expected.num_warmup, expected.num_draws) == (4000, 2048)
     while result is None:
         with monkeypatch.context() as patch:
-            press_ctrl_c(patch, "draw", calls=25)
+            press_ctrl_c(patch, "_draw", calls=25)
             try:
                 result = sample(tmp_path)
             except KeyboardInterrupt:

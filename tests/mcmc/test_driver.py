@@ -66,6 +66,19 @@ def test_chunking_changes_no_bit(result, monkeypatch):
     chex.assert_trees_all_equal(sample().draws, result.draws)
 
 
+def test_light_steps_may_be_cut_and_thinned_anywhere(monkeypatch):
+    """An accelerator takes them in whole blocks."""
+    settings = {"kernel": js.mcmc.RandomWalk(1.0), "num_chains": 256, "num_warmup": 200}
+    full = sample(num_draws=345, **settings)
+    monkeypatch.setattr(loop, "_CHUNK_SECONDS", 0)
+    monkeypatch.setattr(loop, "_FIRST_CHUNK_STEPS", 7)
+    thinned = sample(num_draws=115, thin=3, **settings)
+    every_third = jax.tree.map(lambda x: x[:, 2::3], (full.draws, full.stats))
+    chex.assert_trees_all_equal((thinned.draws, thinned.stats), every_third)
+    assert thinned.acceptance_rate == full.acceptance_rate
+    np.testing.assert_allclose(full.acceptance_rate, full.stats["acceptance"].mean(), rtol=1e-4)
+
+
 def test_thinning_changes_no_bit():
     full, thinned = sample(num_draws=768), sample(num_draws=256, thin=3)
     chex.assert_trees_all_equal(thinned.draws, jax.tree.map(lambda x: x[:, 2::3], full.draws))

@@ -57,9 +57,7 @@ def test_walkers_that_move_together_count_for_less():
     assert js.diagnostics.summary(draws).ess_bulk[0] > 4 * exact_ess
     grouped = js.diagnostics.summary(draws, None, 200)
     assert grouped.mcse[0] == pytest.approx(exact_ess**-0.5, rel=0.1)
-    assert screen(jnp.asarray(draws[None]), None, 200).ess_bulk[0] == pytest.approx(
-        exact_ess, rel=0.2
-    )
+    assert screen(jnp.asarray(draws), None, 200).ess_bulk[0] == pytest.approx(exact_ess, rel=0.2)
 
 
 @pytest.mark.parametrize("num_chains", [6, 9])

@@ -1,11 +1,64 @@
 """One body for NumPy's arrays and for JAX's. On NumPy's there is nothing to compile."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jaxtyping import PyTree
+
+_ON_HOST = np.ndarray | np.generic
+_NUMBERS = _ON_HOST | int | float
 
 
-def namespace_of(array: Any) -> Any:
-    """`numpy` for its arrays and scalars, and otherwise `jax.numpy`."""
-    return np if isinstance(array, np.ndarray | np.generic) else jnp
+def namespace_of(array: Any, *others: Any) -> Any:
+    """`numpy` for its arrays and scalars, unless one of the others is JAX's; else `jax.numpy`."""
+    is_on_host = isinstance(array, _ON_HOST) and all(isinstance(x, _NUMBERS) for x in others)
+    return np if is_on_host else jnp
+
+
+def on_host(tree: PyTree) -> PyTree:
+    """Arrays as NumPy's, but for keys. The shapes that `precompile` gives become zeros."""
+
+    def fetch(leaf: Any) -> Any:
+        if not isinstance(getattr(leaf, "dtype", None), np.dtype):
+            return leaf
+        is_shape = isinstance(leaf, jax.ShapeDtypeStruct)
+        return np.zeros(leaf.shape, leaf.dtype) if is_shape else np.asarray(leaf)
+
+    return jax.tree.map(fetch, tree)
+
+
+def on_device(tree: PyTree) -> PyTree:
+    """NumPy's arrays as JAX's, with nothing compiled."""
+    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, _ON_HOST) else x, tree)
+
+
+def cond[R](condition: Any, if_true: Callable[[], R], if_false: Callable[[], R]) -> R:
+    if isinstance(condition, _ON_HOST):
+        return if_true() if condition else if_false()
+    return lax.cond(condition, if_true, if_false)
+
+
+def while_loop[R](goes_on: Callable[[R], Any], turn: Callable[[R], R], start: R) -> R:
+    if namespace_of(*jax.tree.leaves(start)) is jnp:
+        return lax.while_loop(goes_on, turn, start)
+    while goes_on(start):
+        start = turn(start)
+    return start
+
+
+def repeat[R](num_turns: int, turn: Callable[[R], R], start: R) -> R:
+    if namespace_of(*jax.tree.leaves(start)) is jnp:
+        return lax.fori_loop(0, num_turns, lambda _, value: turn(value), start)
+    return functools.reduce(lambda value, _: turn(value), range(num_turns), start)
+
+
+def map_rows(function: Callable[..., PyTree], *arrays: Any) -> PyTree:
+    """`jax.vmap(function)(*arrays)`, for a few rows."""
+    if namespace_of(*arrays) is jnp:
+        return jax.vmap(function)(*arrays)
+    return jax.tree.map(lambda *rows: np.array(rows), *map(function, *arrays))

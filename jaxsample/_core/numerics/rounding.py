@@ -4,8 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.numerics.narrowing import USE_FLOAT64
 from jaxsample._core.report.problems import Problem, doubtful
 
@@ -20,7 +22,7 @@ def imprecise(occurred: ArrayLike, cause: str, advice: str, **details: Any) -> P
 
 
 def coarse_density(log_density: Array) -> Problem:
-    size = jnp.abs(log_density).min()
+    size = abs(log_density).min()
     return imprecise(
         spacing(size) > COARSEST_LOG_DENSITY,
         f"The log density is about {{size:.1e}} in size, where {log_density.dtype} moves in steps "
@@ -32,18 +34,19 @@ def coarse_density(log_density: Array) -> Problem:
 
 
 def spacing(size: Array) -> Array:
-    return jnp.nextafter(size, jnp.inf) - size
+    return namespace_of(size).nextafter(size, np.inf) - size
 
 
 def coarse_positions(positions: PyTree) -> Problem:
     """Rounding that is as wide as the spread of the chains distorts the draws."""
+    xp = namespace_of(*jax.tree.leaves(positions))
     shares = [
-        (spacing(jnp.abs(leaf[..., 0])) / (jnp.ptp(leaf, axis=-1) + 1e-30)).max(initial=0)
+        (spacing(xp.abs(leaf[..., 0])) / (xp.ptp(leaf, axis=-1) + 1e-30)).max(initial=0)
         for leaf in jax.tree.leaves(positions)
         if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.shape[-1] >= 4
     ]
     return imprecise(
-        jnp.max(jnp.array([0.0, *shares])) > _COARSEST_POSITION,
+        xp.max(xp.array([0.0, *shares])) > _COARSEST_POSITION,
         "The chains stand on only a few floating-point values of a parameter.",
         "If it is far from zero for its spread, subtract a typical value from it",
     )

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
@@ -28,12 +27,12 @@ def restored(title: str, like: PyTree, arrays: Mapping[str, np.ndarray]) -> PyTr
         if saved is None or (saved.shape, saved.dtype) != (plain.shape, plain.dtype):
             raise ValueError(f"The checkpoint has no {name} of the shape that this kernel needs.")
         placed: Array
-        if plain.committed:
+        if isinstance(plain, jax.Array) and plain.committed:
             placed = jax.make_array_from_callback(
                 saved.shape, plain.sharding, lambda at: saved[at or ()]
             )
         else:
-            placed = jnp.asarray(saved)
+            placed = jax.device_put(saved)
         if is_key(leaf):
             return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(leaf))
         return placed

@@ -67,6 +67,11 @@ def short_loop[R](num_turns: int, body: Callable[[Array, R], R], start: R) -> R:
     return jax.lax.fori_loop(0, num_turns, body, start, unroll=not on_cpu())
 
 
+def only_if[R](condition: Array, update: Callable[[R], R], value: R) -> R:
+    """A loop of one turn or none. Unlike a cond, it never copies what it leaves as it was."""
+    return jax.lax.fori_loop(0, condition.astype("int32"), lambda _, old: update(old), value)
+
+
 def skip_unneeded_rows[R](is_needed: Array, function: Callable[..., R], *arguments: Any) -> R:
     """`function(*arguments)`, for a branch that runs when `is_needed`; it has no derivative.
 

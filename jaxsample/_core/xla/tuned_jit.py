@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxsample._core.numerics.namespace import namespace_of, on_host
 from jaxsample._core.platform import is_eager, on_cpu
 from jaxsample._core.xla.jitted import Jitted, Places, places_of
 from jaxsample._core.xla.program_cache import ProgramCache
@@ -59,6 +61,28 @@ def tuned_jit[**P, R](
                 return program.run({}, leaves)
             is_looped = plain_loops is not None and plain_loops(*args, **kwargs)
             return program.run(_PLAIN_CPU_OPTIONS if is_looped else _CPU_OPTIONS, leaves)
+
+        return call
+
+    return decorate
+
+
+def numpy_or_jit[**P, R](**options: Any) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """`tuned_jit` for a body that runs on NumPy too, as it does if its first argument is there.
+
+    The other arguments then follow it to the host.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        compiled: Callable[P, R] = tuned_jit(**options)(function)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            if not is_eager() or namespace_of(*jax.tree.leaves(args[0])) is not np:
+                return compiled(*args, **kwargs)
+            # As in JAX, an overflow or a NaN is a value like any other.
+            with np.errstate(all="ignore"):
+                return function(*on_host(args), **kwargs)
 
         return call
 

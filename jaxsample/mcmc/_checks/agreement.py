@@ -3,8 +3,10 @@
 from statistics import NormalDist
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PyTree
 
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.report.names import Label, Leaves, named_leaves
 from jaxsample._core.report.problems import Problem, doubtful
 from jaxsample.diagnostics._screen import Effect, Screen
@@ -28,13 +30,14 @@ _MIX = (
 
 
 def disagreement(found: Screen, leaves: Leaves, num_chains: int) -> list[Problem]:
+    xp = namespace_of(found.rhat)
     num_tests = 4 * 2 * found.finite.size
     critical = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / num_tests / 2)
 
     def test(effect: Effect | None, harmless: float, message: str) -> list[Problem]:
         if effect is None:
             return []
-        sizes = jnp.where(effect.score > critical, effect.size, 0).max(1)
+        sizes = xp.where(effect.score > critical, effect.size, 0).max(1)
         name = Label(sizes.argmax(), leaves)
         return [doubtful(sizes.max() > harmless, f"{message} {_MIX}", name=name, size=sizes.max())]
 
@@ -77,7 +80,7 @@ def unmoved_integers(history: PyTree, starts: PyTree) -> list[Problem]:
         if jnp.issubdtype(start.dtype, jnp.floating) or name not in judged:
             continue
         if judged[name].shape[2:] == start.shape[:-1] and start.size:
-            unmoved = jnp.all(judged[name] == jnp.moveaxis(start, -1, 0)[:, None], axis=(0, 1))
+            unmoved = (judged[name] == np.moveaxis(start, -1, 0)[:, None]).all((0, 1))
             problems.append(
                 doubtful(
                     unmoved.any(),

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.numerics.rounding import coarse_density, coarse_positions
 from jaxsample._core.report.names import Label, leaves_of
 from jaxsample._core.report.problems import Problem, doubtful, unless
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction
-from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.diagnostics._quantities import stack
+from jaxsample._core.xla.tuned_jit import numpy_or_jit, tuned_jit
 from jaxsample.diagnostics._screen import screen, screening_stride
 from jaxsample.mcmc._checks.agreement import FOR_MODES, MIN_ESS, disagreement, unmoved_integers
 from jaxsample.mcmc._checks.superchains import NUM_SUPERCHAINS, count_starts
@@ -68,7 +68,7 @@ def judge_run(
     return verdict.replace(mixing=(*report.checks, *verdict.mixing), outputs=report.outputs)
 
 
-@tuned_jit()
+@numpy_or_jit()
 def last_draws(state: Any) -> tuple[PyTree, Array]:
     """Apart from the judge, so that all kernels share that."""
     return state.position, state.log_density
@@ -79,7 +79,7 @@ def _report(kernel: Kernel, chains: Chains) -> Report:
     return kernel.report(chains.tuning, chains.tallies)
 
 
-@tuned_jit(static_argnames="derived")
+@numpy_or_jit(static_argnames="derived")
 def screened_history(
     segments: list[PyTree], anchor: PyTree, judged: TracedFunction | None, derived: bool
 ) -> PyTree:
@@ -91,17 +91,18 @@ def screened_history(
         segments, anchor = list(map(jax.vmap(jax.vmap(judged)), segments)), jax.vmap(judged)(anchor)
 
     def thinned(first: Array, *parts: Array) -> Array:
-        draws = jnp.concatenate(parts, axis=1)
-        stride = screening_stride(*draws.shape[:2])
-        kept = draws[:, stride - 1 :: stride]
-        if derived and jnp.issubdtype(draws.dtype, jnp.floating):
-            kept = jnp.where(jnp.isfinite(draws).all(1, keepdims=True), kept, jnp.nan)
-        return jnp.concatenate([first[:, None], kept], axis=1)
+        xp, length = namespace_of(first), parts[0].shape[1]
+        stride = screening_stride(len(first), len(parts) * length)
+        kept = [part[:, (-1 - i * length) % stride :: stride] for i, part in enumerate(parts)]
+        if derived and jnp.issubdtype(first.dtype, jnp.floating):
+            are_finite = xp.stack([xp.isfinite(part).all(1, keepdims=True) for part in parts])
+            kept = [xp.where(are_finite.all(0), part, np.nan) for part in kept]
+        return xp.concatenate([first[:, None], *kept], axis=1)
 
     return jax.tree.map(thinned, anchor, *segments)
 
 
-@tuned_jit(static_argnames=("scattered", "num_groups"))
+@numpy_or_jit(static_argnames=("scattered", "num_groups"))
 def _judge(
     history: PyTree,
     starts: PyTree,
@@ -113,14 +114,15 @@ def _judge(
     scattered: bool,
     num_groups: int,
 ) -> Verdict:
+    xp = namespace_of(acceptance)
     num_chains = acceptance.size
     superchains = NUM_SUPERCHAINS if scattered and count_starts(num_chains) < num_chains else None
-    found, leaves = screen(stack(history), superchains, num_groups), leaves_of(history)
+    found, leaves = screen(history, superchains, num_groups), leaves_of(history)
     acceptance_rate = acceptance.mean() / num_steps
     # Over many chains, the sum may pass the largest integer.
     diverged = divergences.sum(dtype=np.float32)
-    num_divergences = jnp.where(diverged < 2e9, divergences.sum(), diverged.astype(np.int32))
-    ess = jnp.minimum(found.ess_bulk, found.ess_tail)
+    num_divergences = xp.where(diverged < 2e9, divergences.sum(), diverged.astype(np.int32))
+    ess = xp.minimum(found.ess_bulk, found.ess_tail)
     ran_off = runaway(positions)
     return Verdict(
         mixing=(
@@ -156,7 +158,7 @@ def _judge(
             ),
             *unmoved_integers(history, starts),
         ),
-        divergence=_divergence(diverged, num_chains * jnp.asarray(num_steps, np.float32)),
+        divergence=_divergence(diverged, num_chains * xp.asarray(num_steps, np.float32)),
         numerical=(
             doubtful(
                 ~found.finite.all(),
@@ -180,7 +182,7 @@ def _judge(
 def _divergence(count: Array, num_transitions: Array) -> Problem:
     allowed = MOST_DIVERGENT_SHARE * num_transitions
     return doubtful(
-        count > allowed + 3 * jnp.sqrt(allowed),
+        count > allowed + 3 * allowed**0.5,
         "{count:.0f} transitions ({share:.2%}) diverged, so the chains may be missing a narrow "
         "part of the target. Reparameterise (make a hierarchical model non-centred), or use "
         "kernel=js.mcmc.HMC(target_acceptance=0.99).",

@@ -11,10 +11,12 @@ from jaxsample._core.arguments import as_arrays, as_choice, as_count
 from jaxsample._core.batches import memory_batch_size
 from jaxsample._core.ordered import in_order_of
 from jaxsample._core.parallel.devices import Devices
+from jaxsample._core.platform import is_eager, on_cpu
 from jaxsample._core.report.names import named_leaves
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import count_rows, dimension_of, num_bytes
+from jaxsample.diagnostics._screen import screened_per_chain
 from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._checks.superchains import count_starts
 from jaxsample.mcmc._driver.split import split_over
@@ -30,6 +32,7 @@ Quantities = str | Sequence[str] | Callable[[PyTree], PyTree] | None
 Store = Literal["device", "host", "moments"]
 
 _MOST_CHAINS = 2**30
+_MOST_JUDGED_ON_HOST, _MOST_REFITTED_ON_HOST = 2**21, 2**15
 
 
 class Job(Struct):
@@ -98,6 +101,20 @@ class Job(Struct):
             type(self.kernel) is RandomWalk and self.kernel.scale is None
         )
         return is_own and self.starts is None
+
+    @property
+    def is_judged_on_host(self) -> bool:
+        """Whether the verdict runs on NumPy, which ends sooner than compiling it would."""
+        num_screened = self.num_chains * screened_per_chain(self.num_chains)
+        is_small = num_screened * dimension_of(self.judged_shapes) <= _MOST_JUDGED_ON_HOST
+        return is_small and is_eager() and self.devices.mesh is None
+
+    @property
+    def is_refitted_on_host(self) -> bool:
+        """Likewise for the metric in warm-up, which then needs no program of its own."""
+        is_small = self.num_chains * dimension_of(self.target.centre) <= _MOST_REFITTED_ON_HOST
+        suits = is_small and type(self.kernel) is HMC and self.devices.mesh is None
+        return suits and is_eager() and on_cpu()
 
     @property
     def is_streamed(self) -> bool:

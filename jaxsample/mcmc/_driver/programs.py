@@ -1,5 +1,6 @@
 """The compiled parts of a run. Bounds, lengths and thinning are traced, so they compile nothing."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +12,15 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxsample import random
 from jaxsample._core.arguments import is_concrete
 from jaxsample._core.distributions import example_key
+from jaxsample._core.numerics.namespace import cond, namespace_of, on_host
 from jaxsample._core.parallel.devices import Devices
+from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import Problem, invalid, unless
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction, traced_functions
 from jaxsample._core.trees import any_of
 from jaxsample._core.xla.batch_last import suits_plain_loops
+from jaxsample._core.xla.fusion import only_if
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._driver.draw_buffer import DrawBuffer, DrawTransform, Sizes
 from jaxsample.mcmc._driver.split import devices_of
@@ -26,7 +30,8 @@ from jaxsample.mcmc._kernel import Kernel, LogDensity
 from jaxsample.targets._indices import stray_indices
 
 # Shares of warm-up at which the chains' progress is reviewed, and stragglers are restarted.
-_REVIEW_SHARES = (0.15, 0.22, 0.29, 0.36, 0.43, 0.5)
+_REVIEW_SHARES = np.array([0.15, 0.22, 0.29, 0.36, 0.43, 0.5])
+_CARRIED = ("state", "tuning", "acceptance", "divergences", "tallies")
 
 
 class Functions(NamedTuple):
@@ -62,7 +67,6 @@ def as_counts(*counts: Any) -> Any:
     return (np if is_concrete(counts) else jnp).array(counts, np.int32)
 
 
-@tuned_jit(static_argnames="num_chains")
 def start(
     key: Array,
     kernel: Kernel,
@@ -72,23 +76,54 @@ def start(
     starts: PyTree,
     num_chains: int,
 ) -> tuple[Chains, tuple[Array, Array], tuple[Problem, ...]]:
-    """The first state, the keys for warm-up and for the draws, and what is wrong so far."""
-    start_key, warmup_key, draw_key = random.split(key, 3)
+    """The first chains, the keys for warm-up and for the draws, and what is wrong so far.
+
+    Outside `jit`, all but the state is worked out on NumPy.
+    """
+    first_state = functools.partial(_first_state, key, kernel, target, to_values, centre, starts)
+    state, keys, strays = first_state(num_chains, redraws=not is_eager())
+    if is_eager():
+        if starts is None and np.any(on_host(state.log_density) == -np.inf):
+            state, keys, strays = first_state(num_chains, redraws=True)
+        state, kernel = on_host((state, kernel))
+    xp = namespace_of(state.log_density)
+    with np.errstate(all="ignore"):
+        tuning, own_checks = kernel.init_tuning(state), kernel.check(state)
+    zeros = xp.zeros_like(state.log_density)
+    totals = (zeros, zeros.astype(np.int32), _zero_tallies(kernel, target, state, tuning))
+    chains = Chains(state, tuning, state.position, state.log_density, *totals)
+    lacking = xp.sum(state.log_density == -np.inf)
     if starts is None:
-        state = scatter(start_key, kernel, target, centre, num_chains)
         message = (
             f"No start with a finite log density was found in {NUM_TRIES} tries around init. "
             "Give an init inside the support, declare bounds with constraints=, and look for NaN "
             "in the data."
         )
     else:
-        state = kernel.init(target, starts)
         message = "The log density is -inf or NaN at {count} of the starts. Move them inside it."
-    lacking = jnp.sum(state.log_density == -jnp.inf)
-    zeros = jnp.zeros_like(state.log_density)
-    tuning = kernel.init_tuning(state)
-    totals = (zeros, zeros.astype(np.int32), _zero_tallies(kernel, target, state, tuning))
-    chains = Chains(state, tuning, state.position, state.log_density, *totals)
+    checks = (*strays, invalid(lacking > 0, message, count=lacking), *own_checks)
+    return *_placed(kernel, chains), *devices_of(kernel).replicate((keys, checks))
+
+
+compiled_start = tuned_jit(static_argnames="num_chains")(start)
+
+
+@tuned_jit(static_argnames=("num_chains", "redraws"))
+def _first_state(
+    key: Array,
+    kernel: Kernel,
+    target: LogDensity,
+    to_values: TracedFunction,
+    centre: PyTree,
+    starts: PyTree,
+    num_chains: int,
+    redraws: bool,
+) -> tuple[Any, tuple[Array, Array], tuple[Problem, ...]]:
+    start_key, warmup_key, draw_key = random.split(key, 3)
+    if starts is None:
+        state = scatter(start_key, kernel, target, centre, num_chains, redraws)
+    else:
+        state = kernel.init(target, starts)
     first = jax.tree.map(lambda leaf: leaf[..., 0], state.position)
     strays = stray_indices(traced_functions(target)[0], first)
     # A model's deterministic sites may have indices of their own.
@@ -96,17 +131,29 @@ def start(
         strays += unless(
             any_of([np.False_, *(x.occurred for x in strays)]), stray_indices(to_values, first)
         )
-    checks = (*strays, invalid(lacking > 0, message, count=lacking), *kernel.check(state))
-    return *_placed(kernel, chains), *devices_of(kernel).replicate(((warmup_key, draw_key), checks))
+    return state, (warmup_key, draw_key), strays
+
+
+@tuned_jit()
+def _move(kernel: Kernel, noise: PyTree, target: LogDensity, state: Any, tuning: Any) -> Any:
+    """Jitted so that it is traced once for all its uses."""
+    return kernel.move(noise, target, state, tuning)
+
+
+def _shapes_of_step(kernel: Kernel, target: LogDensity, state: Any, tuning: Any) -> tuple[Any, Any]:
+    """Of the state and the info that a step gives."""
+
+    def one_step(key: Array, state: Any, tuning: Any) -> Any:
+        return _move(kernel, kernel.noise(key, state), target, state, tuning)
+
+    return jax.eval_shape(one_step, example_key(), state, tuning)
 
 
 def _zero_tallies(kernel: Kernel, target: LogDensity, state: Any, tuning: Any) -> PyTree:
-    def one_tally(key: Array) -> PyTree:
-        return kernel.tally(*kernel.move(kernel.noise(key, state), target, state, tuning))
-
     if type(kernel).tally is Kernel.tally:
         return None
-    return jax.tree.map(jnp.zeros_like, jax.eval_shape(one_tally, example_key()))
+    tallies = jax.eval_shape(kernel.tally, *_shapes_of_step(kernel, target, state, tuning))
+    return jax.tree.map(jnp.zeros_like, tallies)
 
 
 def _suits_plain_loops(
@@ -133,24 +180,34 @@ def warm_up(
     """Warm-up steps `start` to `stop`."""
 
     def take_step(step: Array, noise: PyTree, chains: Chains) -> Chains:
-        state, info = kernel.move(noise, target, chains.state, chains.tuning)
-        progress = ((step + 1) / num_warmup).astype(np.float32)
-        tuning = kernel.adapt(chains.tuning, state, info, progress)
-
-        def review() -> tuple[Any, PyTree, Array]:
-            restarted = kernel.restart(state, chains.anchor_log_density)
-            return restarted, restarted.position, restarted.log_density
-
-        state, anchor, log_density = lax.cond(
-            jnp.any(step + 1 == (np.array(_REVIEW_SHARES) * num_warmup).astype(np.int32)),
-            review,
-            lambda: (state, chains.anchor, chains.anchor_log_density),
-        )
-        return chains.replace(
-            state=state, tuning=tuning, anchor=anchor, anchor_log_density=log_density
-        )
+        state, info = _move(kernel, noise, target, chains.state, chains.tuning)
+        tuning = kernel.adapt(chains.tuning, state, info, progress_after(step, num_warmup))
+        return reviewed_if_due(kernel, chains.replace(state=state, tuning=tuning), step, num_warmup)
 
     return _placed(kernel, Steps(key, kernel, chains.state, start, stop).run(take_step, chains))[0]
+
+
+def progress_after(step: Any, num_warmup: Any) -> Any:
+    return (step + 1).astype(np.float32) / num_warmup.astype(np.float32)
+
+
+def review_steps(num_warmup: Any) -> Any:
+    return (_REVIEW_SHARES * num_warmup).astype(np.int32) - 1
+
+
+def reviewed_if_due(kernel: Kernel, chains: Chains, step: Any, num_warmup: Any) -> Chains:
+    """After that warm-up step."""
+
+    def review() -> tuple[Any, PyTree, Array]:
+        restarted = kernel.restart(chains.state, chains.anchor_log_density)
+        return restarted, restarted.position, restarted.log_density
+
+    state, anchor, log_density = cond(
+        (step == review_steps(num_warmup)).any(),
+        review,
+        lambda: (chains.state, chains.anchor, chains.anchor_log_density),
+    )
+    return chains.replace(state=state, anchor=anchor, anchor_log_density=log_density)
 
 
 @tuned_jit(static_argnames="num_draws")
@@ -174,7 +231,7 @@ def empty_buffer(
 @tuned_jit(plain_loops=_suits_plain_loops, donate_argnames="store")
 def draw(
     key: Array,
-    kernel: Kernel,
+    kernel: Any,
     target: LogDensity,
     chains: Chains,
     store: PyTree,
@@ -183,59 +240,72 @@ def draw(
     stop: Array,
     offset: Array,
     thin: Array,
+    num_warmup: Array | None = None,
 ) -> tuple[Chains, PyTree]:
-    """Steps `start` to `stop` after warm-up, into a store that begins at step `offset`.
+    """Steps `start` to `stop`, into a store that begins at step `offset`.
 
-    With a `transform`, the store is a `DrawBuffer`.
+    With a `transform`, the store is a `DrawBuffer`. With `num_warmup` it serves warm-up too: unless
+    that is 0, the kernel's `learn` follows each step.
     """
 
-    def move(noise: PyTree, carry: tuple[Any, ...]) -> tuple[tuple[Any, ...], PyTree]:
-        state, acceptance, divergences, tallies = carry
-        state, info = kernel.move(noise, target, state, chains.tuning)
+    def move(step: Array, noise: PyTree, carry: tuple[Any, ...]) -> tuple[Any, PyTree]:
+        state, tuning, acceptance, divergences, tallies = carry
+        state, info = _move(kernel, noise, target, state, tuning)
+        if num_warmup is not None:
+            progress = progress_after(step, num_warmup)
+            tuning = only_if(
+                num_warmup > 0, lambda x: kernel.learn(x, state, info, progress), tuning
+            )
         if info.diverged is not None:
             divergences += info.diverged
         acceptance += info.acceptance.astype(acceptance.dtype)
         tallies = jax.tree.map(jnp.add, tallies, kernel.tally(state, info))
-        return (state, acceptance, divergences, tallies), (state.position, _stats(state, info))
+        record = state.position, _stats(state, info)
+        return (state, tuning, acceptance, divergences, tallies), record
+
+    def write(buffer: DrawBuffer, slot: Array, record: PyTree) -> DrawBuffer:
+        assert transform is not None
+        return buffer.record(slot, *transform(record[0]), record[1])
 
     steps = Steps(key, kernel, chains.state, start, stop)
-    carry = (chains.state, chains.acceptance, chains.divergences, chains.tallies)
+    carry = tuple(getattr(chains, name) for name in _CARRIED)
     if transform is None:
         carry, store = steps.keep_rows(move, carry, store, offset, thin)
     else:
-
-        def write(buffer: DrawBuffer, slot: Array, record: PyTree) -> DrawBuffer:
-            return buffer.record(slot, *transform(record[0]), record[1])
-
         carry, store = steps.keep(move, carry, write, store, offset, thin)
-    state, acceptance, divergences, tallies = carry
-    totals = {"acceptance": acceptance, "divergences": divergences, "tallies": tallies}
-    return _placed(kernel, chains.replace(state=state, **totals), store)
+    return _placed(kernel, chains.replace(**dict(zip(_CARRIED, carry, strict=True))), store)
 
 
-@tuned_jit()
 def constrain_draws(
-    to_values: TracedFunction,
-    store: PyTree,
-    chains: Chains,
-    devices: Devices,
+    to_values: TracedFunction, store: PyTree, chains: Chains, devices: Devices
 ) -> tuple[PyTree, dict[str, Array], PyTree, Problem]:
-    """Stored records as users see them: draws and statistics, chain x draw x ..., and anchors."""
+    """Stored records as users see them: draws and statistics, chain x draw x ..., and anchors.
+
+    Outside `jit`, they are turned round on NumPy.
+    """
     positions, stats = store
-    per_chain = jax.vmap(to_values, in_axes=-1)
-    if to_values.captured:
-        # It reads data, so its intermediates may be too large to hold for all draws at once.
-        draws = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), lax.map(per_chain, positions))
-    else:
-        draws = jax.vmap(per_chain, out_axes=1)(positions)
-    stats, anchor = jax.tree.map(jnp.transpose, stats), per_chain(chains.anchor)
+    outputs = (*_values(to_values, positions, chains.anchor), stats)
+    if is_eager():
+        outputs, chains = on_host((outputs, chains))
+    draws, anchor, stats = jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0), outputs)
     draws, stats, anchor = devices.split((draws, stats, anchor), 0)
     return draws, stats, anchor, pole(chains)
 
 
+compiled_constrain_draws = tuned_jit()(constrain_draws)
+
+
+@tuned_jit()
+def _values(to_values: TracedFunction, positions: PyTree, anchor: PyTree) -> tuple[PyTree, PyTree]:
+    per_chain = jax.vmap(to_values, -1, -1)
+    # If it reads data, its intermediates may be too large to hold for all draws at once.
+    draws = lax.map(per_chain, positions) if to_values.captured else jax.vmap(per_chain)(positions)
+    return draws, per_chain(anchor)
+
+
 def pole(chains: Chains) -> Problem:
     return invalid(
-        jnp.any(chains.state.log_density == jnp.inf),
+        (chains.state.log_density == np.inf).any(),
         "The log density is +inf somewhere, and chains are stuck there. Look for an overflow or "
         "a division by zero, and declare bounds with constraints=.",
     )
@@ -247,8 +317,4 @@ def _stats(state: Any, info: Any) -> dict[str, Array]:
 
 
 def _shapes_of_stats(kernel: Kernel, target: LogDensity, chains: Chains) -> dict[str, Any]:
-    def of_one_step(key: Array) -> dict[str, Array]:
-        noise = kernel.noise(key, chains.state)
-        return _stats(*kernel.move(noise, target, chains.state, chains.tuning))
-
-    return jax.eval_shape(of_one_step, example_key())
+    return jax.eval_shape(_stats, *_shapes_of_step(kernel, target, chains.state, chains.tuning))

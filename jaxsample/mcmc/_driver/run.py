@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.loop import ChunkedLoop
+from jaxsample._core.numerics.namespace import on_device, on_host
 from jaxsample._core.numerics.narrowing import NeedsFloat64
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.names import leaves_of, named_leaves
@@ -20,6 +21,7 @@ from jaxsample._core.report.problems import (
     raise_if_invalid,
     unless,
 )
+from jaxsample._core.trees import cast_like
 from jaxsample._core.xla.precompile import precompile
 from jaxsample.mcmc._checks.tails import cut_angles, heavy_tails
 from jaxsample.mcmc._checks.verdict import Verdict, judge_run, last_draws
@@ -165,9 +167,9 @@ class Driver:
             draws=draws,
             stats=stats,
             moments=moments,
-            acceptance_rate=verdict.acceptance_rate,
-            num_divergences=verdict.num_divergences,
-            tuning=state.chains.tuning,
+            acceptance_rate=on_device(verdict.acceptance_rate),
+            num_divergences=on_device(verdict.num_divergences),
+            tuning=on_device(state.chains.tuning),
             outputs=outputs,
             source=job.target.source,
             num_chains=job.num_chains,
@@ -185,7 +187,8 @@ class Driver:
     def _first_state(self, plan: RunPlan) -> RunState:
         job, (kernel, target, to_values, _) = self.job, self._functions
         centre = job.devices.replicate(job.target.centre)
-        chains, keys, checks = programs.start(
+        start = programs.start if job.is_refitted_on_host else programs.compiled_start
+        chains, keys, checks = start(
             self._key, kernel, target, to_values, centre, job.starts, num_chains=job.num_chains
         )
         starts = named_leaves(chains.anchor).items()
@@ -196,19 +199,48 @@ class Driver:
     def _warm_up(self, state: RunState, start: int, stop: int) -> Array:
         """Like `_draw`, it returns an array to wait for."""
         key, (kernel, target, *_) = state.start.warmup_key, self._functions
-        counts = as_counts(start, stop, state.plan.num_warmup)
-        state.chains = programs.warm_up(key, kernel, target, state.chains, *counts)
+        if self.job.is_refitted_on_host:
+            self._warm_up_with_host(state, start, stop)
+        else:
+            counts = as_counts(start, stop, state.plan.num_warmup)
+            state.chains = programs.warm_up(key, kernel, target, state.chains, *counts)
         state.warmup_steps = stop
         return state.chains.state.log_density
 
+    def _warm_up_with_host(self, state: RunState, start: int, stop: int) -> None:
+        """The program for the draws takes the steps. It pauses for NumPy to refit or review."""
+        key, kernel, store = state.start.warmup_key, self._functions.kernel, state.store
+        num_warmup, chains = np.int32(state.plan.num_warmup), on_host(state.chains)
+        reviews = programs.review_steps(num_warmup) + 1
+        store.make_room(chains, state.plan.num_draws)
+        while start < stop:
+            due = start + chains.tuning.steps_to_refit(start / num_warmup)
+            end = int(min(stop, due, *reviews[reviews > start]))
+            # With so much thinning, nothing is stored.
+            counts = as_counts(start, end, start, end - start + 1, num_warmup)
+            moved = on_host(self._take_steps(key, chains, store, counts))
+            last = np.int32(end - 1)
+            with np.errstate(all="ignore"):
+                tuning = moved.tuning.refit_if_due(programs.progress_after(last, num_warmup))
+                chains = chains.replace(state=moved.state, tuning=cast_like(tuning, moved.tuning))
+                chains = programs.reviewed_if_due(kernel, chains, last, num_warmup)
+            state.chains, start = chains, end
+
     def _draw(self, state: RunState, start: int, stop: int) -> Array:
-        key, (kernel, target, *_), store = state.start.draw_key, self._functions, state.store
-        counts = as_counts(start, stop, store.offset * self._thin, self._thin)
-        state.chains, store.buffer = programs.draw(
-            key, kernel, target, state.chains, store.buffer, store.transform, *counts
-        )
+        counts = [start, stop, state.store.offset * self._thin, self._thin]
+        if self.job.is_refitted_on_host:
+            counts.append(0)
+        key = state.start.draw_key
+        state.chains = self._take_steps(key, state.chains, state.store, as_counts(*counts))
         state.draw_steps = stop
         return state.chains.acceptance
+
+    def _take_steps(self, key: Array, chains: Chains, store: Store, counts: Array) -> Chains:
+        kernel, target, *_ = self._functions
+        chains, store.buffer = programs.draw(
+            key, kernel, target, chains, store.buffer, store.transform, *counts
+        )
+        return chains
 
     def _outcome(self, state: RunState) -> Outcome:
         job, target = self.job, self.job.target
@@ -232,7 +264,10 @@ class Driver:
         return Outcome(state, checks, verdict, tails, sample[:2])
 
     def _judge(self, state: RunState, history: PyTree) -> tuple[Verdict, Sample]:
-        chains, ends = state.chains, last_draws(state.chains.state)
+        chains, final = state.chains, state.chains.state
+        if self.job.is_judged_on_host:
+            history, final = on_host((history, final))
+        ends = last_draws(final)
         verdict = judge_run(
             history,
             state.start.integers,
@@ -250,7 +285,7 @@ class Driver:
 
         def call_programs() -> None:
             state = self._first_state(plan)
-            if plan.num_warmup:
+            if plan.num_warmup and not job.is_refitted_on_host:
                 self._warm_up(state, 0, 0)
             # The other stores need real values between their programs.
             if isinstance(store := state.store, DeviceStore):

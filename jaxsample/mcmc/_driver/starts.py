@@ -22,8 +22,13 @@ _RADII = np.array(
 NUM_TRIES = len(_RADII)
 
 
-def scatter(key: Array, kernel: Kernel, target: LogDensity, centre: PyTree, num_chains: int) -> Any:
-    """The kernel's state at starts around `centre`, redrawn where the density is zero or NaN."""
+def scatter(
+    key: Array, kernel: Kernel, target: LogDensity, centre: PyTree, num_chains: int, redraws: bool
+) -> Any:
+    """The kernel's state at starts around `centre`, redrawn where the density is zero or NaN.
+
+    Without `redraws`, it is the first try alone, which compiles sooner.
+    """
     is_lone = kernel.num_groups(dimension_of(centre), num_chains) == num_chains
     num_starts = count_starts(num_chains) if is_lone else num_chains
     leaves, structure = jax.tree.flatten(centre)
@@ -56,6 +61,8 @@ def scatter(key: Array, kernel: Kernel, target: LogDensity, centre: PyTree, num_
         return attempt + 1, state.log_density == -jnp.inf, state
 
     first = jnp.zeros((), np.int32)
+    if not redraws:
+        return state_at(first)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(state_at, first))
     _, lacking, state = lax.while_loop(
         lambda search: (search[0] < NUM_TRIES) & search[1].any(),

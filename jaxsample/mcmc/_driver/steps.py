@@ -13,7 +13,7 @@ from jaxsample import random
 from jaxsample._core.batches import is_light
 from jaxsample._core.platform import noise_block_size, on_cpu
 from jaxsample._core.trees import read_row, tree_where, write_row
-from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.fusion import materialize, only_if
 from jaxsample.mcmc._driver.split import devices_of
 from jaxsample.mcmc._kernel import Kernel
 
@@ -21,8 +21,8 @@ from jaxsample.mcmc._kernel import Kernel
 _FEWEST_BLOCK_STEPS, _MOST_BLOCK_STEPS = 2, 16
 _UNROLLED_STEPS = 4
 
-# From a step's noise and the carry, to the next carry and the step's record.
-type Move[Carry] = Callable[[PyTree, Carry], tuple[Carry, PyTree]]
+# From a step's number, its noise and the carry, to the next carry and the step's record.
+type Move[Carry] = Callable[[Array, PyTree, Carry], tuple[Carry, PyTree]]
 
 
 class Steps(NamedTuple):
@@ -62,12 +62,9 @@ class Steps(NamedTuple):
         """`write(store, slot, record)` for one step in `thin`. Slot 0 begins at step `offset`."""
 
         def take_step(step: Array, noise: PyTree, both: tuple[Carry, Store]) -> tuple[Carry, Store]:
-            carry, record = move(noise, both[0])
-            slot, next_slot = lax.div(step - offset, thin), lax.div(step - offset + 1, thin)
-            # A loop of one turn or none: unlike a cond, it never copies the store.
-            return carry, lax.fori_loop(
-                slot, next_slot, lambda _, x: write(x, slot, record), both[1]
-            )
+            carry, record = move(step, noise, both[0])
+            slot, is_kept = lax.div(step - offset, thin), lax.rem(step - offset + 1, thin) == 0
+            return carry, only_if(is_kept, lambda store: write(store, slot, record), both[1])
 
         return self.run(take_step, (carry, store))
 
@@ -80,11 +77,11 @@ class Steps(NamedTuple):
         # Jitted, so that it is traced once for all its uses here.
         move = jax.jit(move)
         noise = jax.eval_shape(self.kernel.noise, self.key, self.state)
-        if is_light(jax.make_jaxpr(move)(noise, carry).jaxpr):
+        if is_light(jax.make_jaxpr(move)(self.start, noise, carry).jaxpr):
             return self._keep_unrolled(move, carry, rows, offset, thin)
 
         def take_step(step: Array, noise: PyTree, both: tuple[Carry, PyTree]) -> Any:
-            carry, record = move(noise, both[0])
+            carry, record = move(step, noise, both[0])
             # Each step writes to its slot, and the last one stays.
             return carry, _write_rows(both[1], lax.div(step - offset, thin), record)
 
@@ -99,8 +96,8 @@ class Steps(NamedTuple):
         """
         size = np.int32(self._block_size)
 
-        def take_step(carry: Carry, row: tuple[Array, PyTree]) -> tuple[Carry, PyTree]:
-            moved, record = move(row[1], carry)
+        def take_step(carry: Carry, row: tuple[Array, Array, PyTree]) -> tuple[Carry, PyTree]:
+            moved, record = move(*row[1:], carry)
             # Kept apart, the steps share their compiled kernels.
             return materialize((tree_where(row[0], moved, carry), record))
 
@@ -108,7 +105,7 @@ class Steps(NamedTuple):
             steps = index * size + np.arange(size, dtype=np.int32)
             is_due = (steps >= self.start) & (steps < self.stop)
             carry, records = lax.scan(
-                take_step, both[0], (is_due, self._noise(steps)), unroll=_UNROLLED_STEPS
+                take_step, both[0], (is_due, steps, self._noise(steps)), unroll=_UNROLLED_STEPS
             )
             is_kept = is_due & ((steps - offset + 1) % thin == 0)
 

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jaxsample._core.numerics.namespace import namespace_of, on_device
 from jaxsample._core.parallel.devices import Devices
-from jaxsample._core.platform import is_eager
+from jaxsample._core.platform import is_eager, on_cpu
 from jaxsample._core.report.problems import Problem
-from jaxsample._core.xla.tuned_jit import tuned_jit
+from jaxsample._core.xla.tuned_jit import numpy_or_jit, tuned_jit
 from jaxsample.diagnostics._screen import screening_stride
 from jaxsample.mcmc._checks.verdict import screened_history
 from jaxsample.mcmc._driver import programs
@@ -26,6 +27,9 @@ from jaxsample.mcmc._driver.programs import Chains, Functions, as_counts
 # Draws, statistics and moments, as a result holds them.
 Contents = tuple[PyTree, dict[str, Array], Moments | None]
 
+# Of a segment. Beyond it, compiled code repays its compilation by turning the draws round sooner.
+_MOST_BYTES_ON_HOST = 2**24
+
 
 class DeviceStore:
     """Every position stays on the device, in segments of one length, which share their programs."""
@@ -34,6 +38,12 @@ class DeviceStore:
 
     def __init__(self, job: Job, functions: Functions, num_draws: int) -> None:
         self._job, self._functions, self._size = job, functions, num_draws
+        is_small = job.num_chains * num_draws * job.bytes_per_draw <= _MOST_BYTES_ON_HOST
+        is_on_host = is_small and job.is_judged_on_host and job.judged is None and on_cpu()
+        self._constrain = (
+            programs.constrain_draws if is_on_host else programs.compiled_constrain_draws
+        )
+        self.buffer: Any = None
         self._segments: list[tuple[PyTree, dict[str, Array]]] = []
 
     def laps(self, num_draws: int) -> range:
@@ -46,12 +56,13 @@ class DeviceStore:
         return len(self._segments) * self._size
 
     def make_room(self, chains: Chains, num_draws: int) -> None:
-        kernel, target, *_ = self._functions
-        self.buffer = programs.empty_segment(kernel, target, chains, num_draws=self._size)
+        if self.buffer is None:
+            kernel, target, *_ = self._functions
+            self.buffer = programs.empty_segment(kernel, target, chains, num_draws=self._size)
 
     def flush(self, chains: Chains, num_drawn: int) -> None:
         to_values, devices = self._functions.to_values, self._job.devices
-        draws, stats, self._anchor, self._pole = programs.constrain_draws(
+        draws, stats, self._anchor, self._pole = self._constrain(
             to_values, self.buffer, chains, devices
         )
         self._segments.append((draws, stats))
@@ -67,7 +78,7 @@ class DeviceStore:
     def contents(self, num_draws: int) -> Contents:
         segments = self._segments
         draws, stats = segments[0] if len(segments) == 1 else _concatenate(segments)
-        return draws, stats, None
+        return on_device(draws), on_device(stats), None
 
 
 class StreamedStore:
@@ -167,9 +178,9 @@ def store_kind(job: Job, is_saved: bool) -> type[Store]:
     return HostStore if job.is_streamed or is_saved else DeviceStore
 
 
-@tuned_jit()
+@numpy_or_jit()
 def _concatenate(segments: list[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *segments)
+    return jax.tree.map(lambda *parts: namespace_of(*parts).concatenate(parts, axis=1), *segments)
 
 
 @tuned_jit()

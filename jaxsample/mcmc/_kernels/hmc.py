@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, is_concrete
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.report.problems import Problem, invalid
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import NOT_DIFFERENTIABLE, TracedFunction
@@ -137,22 +138,29 @@ class HMC(Kernel):
     def adapt(
         self, tuning: HMCTuning, state: HMCState, info: HMCInfo, progress: Array
     ) -> HMCTuning:
-        return tuning.adapt(state, _force(state.gradient), info, progress, self.target_acceptance)
+        return self.learn(tuning, state, info, progress).refit_if_due(progress)
+
+    def learn(
+        self, tuning: HMCTuning, state: HMCState, info: HMCInfo, progress: Array
+    ) -> HMCTuning:
+        """The light part of `adapt`, which every step takes."""
+        return tuning.learn(state, _force(state.gradient), info, progress, self.target_acceptance)
 
     def refresh(self, tuning: HMCTuning) -> HMCTuning:
         return tuning.replace(next_refit=jnp.zeros_like(tuning.next_refit))
 
     def check(self, state: HMCState) -> tuple[Problem, ...]:
-        usable = jnp.isfinite(state.log_density)
+        xp = namespace_of(state.flat)
+        usable = xp.isfinite(state.log_density)
         # One point proves nothing: it may be a kink, which a trajectory coasts off.
-        is_spread = jnp.any(usable & (state.flat != state.flat[:, :1]))
-        broken = jnp.all(jnp.isnan(state.gradient) | ~usable, axis=1).any() & is_spread
-        target = jnp.asarray(self.target_acceptance)
+        is_spread = xp.any(usable & (state.flat != state.flat[:, :1]))
+        broken = xp.all(xp.isnan(state.gradient) | ~usable, axis=1).any() & is_spread
+        target = xp.asarray(self.target_acceptance)
         return (
             invalid(~((target > 0) & (target < 1)), _BAD_ACCEPTANCE),
             invalid(
                 broken,
-                "The target's gradient is NaN at every start. The usual cause is a jnp.where "
+                "The target's gradient is NaN at every start. The usual cause is a xp.where "
                 "whose unused branch is NaN or infinite: make that branch's input safe too. "
                 + _NO_GRADIENT_FIX,
             ),

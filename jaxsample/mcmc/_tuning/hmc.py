@@ -5,9 +5,9 @@ from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
+from jaxsample._core.numerics.namespace import cond, namespace_of
 from jaxsample._core.struct import Struct, static
 from jaxsample.mcmc._flat import FlatState, Matrix
 from jaxsample.mcmc._tuning.history import WarmupHistory
@@ -41,18 +41,19 @@ class HMCTuning(Struct):
 
     @classmethod
     def initial(cls, flat: Matrix, kind: str | None, max_leapfrog_steps: int) -> Self:
+        xp = namespace_of(flat)
         (dimension, num_chains), dtype = flat.shape, flat.dtype
         metric = identity_metric(
-            kind or choose_kind(dimension, has_gradients=True), dimension, dtype
+            kind or choose_kind(dimension, has_gradients=True), dimension, dtype, xp
         )
         return cls(
-            step_size=jnp.full(num_chains, 0.5 * dimension**-0.25, dtype),
-            num_leapfrog_steps=jnp.ones((), dtype),
+            step_size=xp.full(num_chains, 0.5 * dimension**-0.25, dtype),
+            num_leapfrog_steps=xp.ones((), dtype),
             metric=metric,
             trajectory=TrajectoryTuning.initial(flat),
             history=WarmupHistory.empty(flat, metric, has_gradients=True),
-            next_refit=jnp.zeros((), np.int32),
-            divergence_rate=jnp.zeros((), dtype),
+            next_refit=xp.zeros((), np.int32),
+            divergence_rate=xp.zeros((), dtype),
             max_leapfrog_steps=max_leapfrog_steps,
         )
 
@@ -73,7 +74,7 @@ class HMCTuning(Struct):
         count = jnp.round(self.num_leapfrog_steps + spread * (uniform - 0.5))
         return jnp.clip(count, 1, self.max_leapfrog_steps).astype(np.int32)
 
-    def adapt(
+    def learn(
         self,
         state: FlatState,
         gradient: Matrix,
@@ -81,6 +82,7 @@ class HMCTuning(Struct):
         progress: Array,
         target: float | Array,
     ) -> Self:
+        """All but the metric, after one step."""
         flat = state.flat
         searching = progress < SEARCH_SHARE
         rate = learning_rate(progress, flat.shape[1]).astype(flat.dtype)
@@ -94,28 +96,36 @@ class HMCTuning(Struct):
         most = jnp.minimum(most, self.max_leapfrog_steps)
         count = jnp.clip(trajectory.length / mean_size, 1, most)
 
-        history = self.history.record(flat, gradient)
-
-        def refit() -> tuple[Metric, TrajectoryTuning, Array]:
-            evidence = history.evidence(self.metric, searching)
-            metric = refitted(self.metric, evidence)
-            next_refit = history.num_steps + 1 + history.num_steps // _REFIT_SPACING
-            return metric, trajectory.reorient(metric.whiten(evidence.draws)), next_refit
-
-        metric, trajectory, next_refit = lax.cond(
-            (history.num_steps >= self.next_refit) & (progress < _LAST_REFIT),
-            refit,
-            lambda: (self.metric, trajectory, self.next_refit),
-        )
         return self.replace(
             step_size=step_size,
             num_leapfrog_steps=count,
-            metric=metric,
             trajectory=trajectory,
-            history=history,
-            next_refit=next_refit,
+            history=self.history.record(flat, gradient),
             divergence_rate=divergence_rate,
         )
+
+    def refit_if_due(self, progress: Array) -> Self:
+        """The metric, after `learn`. It runs on NumPy too."""
+        history = self.history
+
+        def refit() -> tuple[Metric, TrajectoryTuning, Array]:
+            evidence = history.evidence(self.metric, progress < SEARCH_SHARE)
+            metric = refitted(self.metric, evidence)
+            next_refit = history.num_steps + 1 + history.num_steps // _REFIT_SPACING
+            return metric, self.trajectory.reorient(metric.whiten(evidence.draws)), next_refit
+
+        metric, trajectory, next_refit = cond(
+            (history.num_steps >= self.next_refit) & (progress < _LAST_REFIT),
+            refit,
+            lambda: (self.metric, self.trajectory, self.next_refit),
+        )
+        return self.replace(metric=metric, trajectory=trajectory, next_refit=next_refit)
+
+    def steps_to_refit(self, progress: float) -> float:
+        """On the host: how many more steps pass before one can be due."""
+        if progress >= _LAST_REFIT:
+            return math.inf
+        return max(int(self.next_refit - self.history.num_steps), 1)
 
     def _next_step_size(
         self, state: FlatState, info: HMCInfo, progress: Array, rate: Array, target: float | Array

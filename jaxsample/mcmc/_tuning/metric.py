@@ -6,15 +6,16 @@ that is exact wherever the chains stand. Each fit corrects the previous map in i
 coordinates, which is what lets condition numbers beyond 1e7 survive float32.
 """
 
-from typing import Self
+import math
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxsample._core.numerics.elementary import matmul
+from jaxsample._core.numerics.namespace import namespace_of, repeat
 from jaxsample._core.platform import on_cpu
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import tree_where
@@ -53,31 +54,33 @@ class MetricEvidence(Struct):
 
     def axis_scales(self) -> Float[Array, " dimension"]:
         """The best factor for each coordinate on its own; 1 where the draws say nothing."""
-        variance = jnp.sum(self.draws**2, axis=1)
-        scales = jnp.sqrt(variance)
+        xp = namespace_of(self.draws)
+        variance = xp.sum(self.draws**2, axis=1)
+        scales = xp.sqrt(variance)
         if self.gradients is not None:
-            product = variance * jnp.sum(self.gradients**2, axis=1)
-            scales *= jnp.maximum(product, self.floor) ** -0.25
-        return jnp.where(scales > 0, jnp.clip(scales, 1 / _MOST_CHANGE, _MOST_CHANGE), 1)
+            product = variance * xp.sum(self.gradients**2, axis=1)
+            scales *= xp.maximum(product, self.floor) ** -0.25
+        return xp.where(scales > 0, xp.clip(scales, 1 / _MOST_CHANGE, _MOST_CHANGE), 1)
 
     def square_root(self) -> Float[Array, "dimension dimension"]:
         """A factor of the best covariance."""
+        xp = namespace_of(self.draws)
         crowding = len(self.draws) / self.count
         # Without gradients, the noise of the draws goes straight into the fit.
         damping = 1e-5 + (crowding if self.gradients is None else crowding**2 / 4)
         diagonal = np.eye(len(self.draws), dtype=bool)
-        silent = jnp.all(self.draws == 0, axis=1)
+        silent = xp.all(self.draws == 0, axis=1)
 
         def covariance(columns: Columns) -> Array:
             products = matmul(columns, columns.T)
-            return jnp.where(diagonal, products + silent, products / (1 + damping))
+            return xp.where(diagonal, products + silent, products / (1 + damping))
 
-        root = jnp.linalg.cholesky(covariance(self.draws), symmetrize_input=False)
+        root = xp.linalg.cholesky(covariance(self.draws))
         if self.gradients is None:
             return root
         product = matmul(root.T, matmul(covariance(self.gradients), root))
-        values, vectors = jnp.linalg.eigh(product, symmetrize_input=False)
-        values = jnp.maximum(values, jnp.maximum(1e-6 * values[-1], self.floor))
+        values, vectors = xp.linalg.eigh(product)
+        values = xp.maximum(values, xp.maximum(1e-6 * values[-1], self.floor))
         return matmul(root, vectors * values**-0.25)
 
 
@@ -118,12 +121,13 @@ class DenseMetric(Metric):
         return matmul(self.unmixing, super().whiten(offsets))
 
     def refit(self, evidence: MetricEvidence) -> Self:
+        xp = namespace_of(self.scale)
         evidence = evidence.under(self)
         axes = Metric(evidence.axis_scales())
         mixing = matmul(self.mixing, axes.push(evidence.under(axes).square_root()))
-        lengths = jnp.linalg.norm(mixing, axis=1)
+        lengths = xp.linalg.norm(mixing, axis=1)
         mixing = mixing / lengths[:, None]
-        return type(self)(self.scale * lengths, mixing, jnp.linalg.inv(mixing))
+        return type(self)(self.scale * lengths, mixing, xp.linalg.inv(mixing))
 
 
 class LowRankMetric(Metric):
@@ -142,6 +146,7 @@ class LowRankMetric(Metric):
         return self._stretched(super().whiten(offsets), 1 / self.stretch)
 
     def refit(self, evidence: MetricEvidence) -> Self:
+        xp = namespace_of(self.scale)
         axes = Metric(super().refit(evidence).scale)
         evidence = evidence.under(axes)
         assert evidence.gradients is not None
@@ -150,15 +155,15 @@ class LowRankMetric(Metric):
         misfit = evidence.draws + evidence.gradients
         basis = self.directions
         for _ in range(2):
-            basis = jnp.linalg.qr(matmul(misfit, matmul(misfit.T, basis)))[0]
+            basis = xp.linalg.qr(matmul(misfit, matmul(misfit.T, basis)))[0]
         projected = evidence.replace(
             draws=matmul(basis.T, evidence.draws), gradients=matmul(basis.T, evidence.gradients)
         )
-        inner = identity_metric("dense", basis.shape[1], basis.dtype)
-        inner = lax.fori_loop(0, 3, lambda _, metric: metric.refit(projected), inner)
-        rotation, stretch, _ = jnp.linalg.svd(inner.scale[:, None] * inner.mixing)
-        worthwhile = jnp.abs(jnp.log(stretch)) > np.log(_WORTHWHILE_STRETCH)
-        return type(self)(axes.scale, matmul(basis, rotation), jnp.where(worthwhile, stretch, 1))
+        inner: Any = identity_metric("dense", basis.shape[1], basis.dtype, xp)
+        inner = repeat(3, lambda metric: metric.refit(projected), inner)
+        rotation, stretch, _ = xp.linalg.svd(inner.scale[:, None] * inner.mixing)
+        worthwhile = xp.abs(xp.log(stretch)) > math.log(_WORTHWHILE_STRETCH)
+        return type(self)(axes.scale, matmul(basis, rotation), xp.where(worthwhile, stretch, 1))
 
     def _stretched(self, columns: Columns, stretch: Array) -> Columns:
         along = (stretch - 1)[:, None] * matmul(self.directions.T, columns)
@@ -167,8 +172,12 @@ class LowRankMetric(Metric):
 
 def refitted(metric: Metric, evidence: MetricEvidence) -> Metric:
     """The metric corrected by the evidence, or as it was if that overflows."""
-    fitted = metric.refit(evidence)
-    sound = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
+    try:
+        fitted = metric.refit(evidence)
+    except np.linalg.LinAlgError:
+        # NumPy raises where JAX gives NaN.
+        return metric
+    sound = namespace_of(metric.scale).isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
     return tree_where(sound, fitted, metric)
 
 
@@ -178,20 +187,20 @@ def choose_kind(dimension: int, has_gradients: bool) -> str:
     return "low_rank" if has_gradients and dimension <= _MOST_LOW_RANK else "diagonal"
 
 
-def identity_metric(kind: str, dimension: int, dtype: np.dtype) -> Metric:
-    scale = jnp.ones(dimension, dtype)
+def identity_metric(kind: str, dimension: int, dtype: np.dtype, xp: Any = jnp) -> Metric:
+    scale = xp.ones(dimension, dtype)
     if kind == "dense":
-        return DenseMetric(scale, jnp.eye(dimension, dtype=dtype), jnp.eye(dimension, dtype=dtype))
+        return DenseMetric(scale, xp.eye(dimension, dtype=dtype), xp.eye(dimension, dtype=dtype))
     if kind == "low_rank":
         # Subspace iteration needs a start that is not orthogonal to anything in particular.
         rank = min(_RANK, dimension)
         start = np.linalg.qr(np.random.default_rng(0).standard_normal((dimension, rank)))[0]
-        return LowRankMetric(scale, jnp.asarray(start, dtype), jnp.ones(rank, dtype))
+        return LowRankMetric(scale, xp.asarray(start, dtype), xp.ones(rank, dtype))
     return Metric(scale)
 
 
 def _times(matrix: Float[Array, "dimension dimension"], columns: Columns) -> Columns:
-    if len(matrix) > (_MOST_UNROLLED if on_cpu() else _MOST_FUSED):
+    if namespace_of(columns) is np or len(matrix) > (_MOST_UNROLLED if on_cpu() else _MOST_FUSED):
         return matmul(matrix, columns)
     if not on_cpu():
         # Written out, these terms would take a GPU's compiler a minute.

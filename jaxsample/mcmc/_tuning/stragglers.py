@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxsample._core.numerics.namespace import namespace_of, while_loop
 from jaxsample._core.trees import tree_where
 from jaxsample.mcmc._checks.superchains import count_starts
 
@@ -18,17 +18,18 @@ def restart_stragglers(state: Any, earlier: Float[Array, " chain"]) -> Any:
 
     Each superchain has one donor, its own if it has a good chain, so that they stay unmixed.
     """
+    xp = namespace_of(earlier)
     good, stuck = stragglers(state, earlier)
     num_starts = count_starts(good.size)
-    superchains = jnp.arange(good.size) % num_starts
+    superchains = xp.arange(good.size) % num_starts
 
     def restart_one_superchain(at: tuple[Any, Array]) -> tuple[Any, Array]:
         state, stuck = at
         distance = (superchains - stuck.argmax()) % num_starts
-        donor, moved = jnp.where(good, distance, num_starts).argmin(), stuck & (distance == 0)
+        donor, moved = xp.where(good, distance, num_starts).argmin(), stuck & (distance == 0)
         return copy_chain(state, donor, moved), stuck & ~moved
 
-    return lax.while_loop(lambda at: at[1].any(), restart_one_superchain, (state, stuck))[0]
+    return while_loop(lambda at: at[1].any(), restart_one_superchain, (state, stuck))[0]
 
 
 def stragglers(state: Any, earlier: Float[Array, " chain"]) -> tuple[Array, Array]:
@@ -46,12 +47,13 @@ def stragglers(state: Any, earlier: Float[Array, " chain"]) -> tuple[Array, Arra
 
 
 def copy_chain(state: Any, donor: Int[Array, ""], onto: Bool[Array, " chain"]) -> Any:
-    is_donor = jnp.arange(onto.size) == donor
+    xp = namespace_of(onto)
+    is_donor = xp.arange(onto.size) == donor
 
     def of_donor(leaf: Array) -> Array:
         # As a sum, it leaves the layout alone, and only the donor passes between devices.
-        zero = jnp.zeros_like(leaf, shape=())
-        return jnp.where(is_donor, leaf, zero).sum(-1, leaf.dtype, keepdims=True)
+        zero = xp.zeros_like(leaf, shape=())
+        return xp.where(is_donor, leaf, zero).sum(-1, leaf.dtype, keepdims=True)
 
     return tree_where(onto, jax.tree.map(of_donor, state), state)
 

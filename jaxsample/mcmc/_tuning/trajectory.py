@@ -10,10 +10,10 @@ from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxsample._core.numerics.elementary import matmul
+from jaxsample._core.numerics.namespace import namespace_of, repeat
 from jaxsample._core.struct import Struct
 from jaxsample.mcmc._flat import Matrix
 from jaxsample.mcmc._kernel import Info
@@ -48,10 +48,11 @@ class TrajectoryTuning(Struct):
 
     @classmethod
     def initial(cls, flat: Matrix) -> Self:
+        xp = namespace_of(flat)
         direction = np.cos(np.arange(len(flat)))
         direction /= np.linalg.norm(direction)
         values = (flat.mean(1, keepdims=True), math.pi / 2, direction, 1, 4)
-        return cls(*(jnp.asarray(value, flat.dtype) for value in values))
+        return cls(*(xp.asarray(value, flat.dtype) for value in values))
 
     def learn(self, flat: Matrix, info: HMCInfo, metric: Metric, rate: Array) -> Self:
         """One gradient step, and an update of the variance that bounds the length."""
@@ -81,10 +82,11 @@ class TrajectoryTuning(Struct):
 
     def reorient(self, whitened: Columns) -> Self:
         """Find the widest direction of centred, whitened draws by power iteration."""
+        xp = namespace_of(whitened)
 
-        def power_step(_: Array, direction: Array) -> Array:
+        def power_step(direction: Array) -> Array:
             direction = matmul(whitened, matmul(direction, whitened))
-            return direction / jnp.linalg.norm(direction)
+            return direction / xp.linalg.norm(direction)
 
-        widest = lax.fori_loop(0, _POWER_STEPS, power_step, self.widest)
-        return self.replace(widest=jnp.where(jnp.isfinite(widest.sum()), widest, self.widest))
+        widest = repeat(_POWER_STEPS, power_step, self.widest)
+        return self.replace(widest=xp.where(xp.isfinite(widest.sum()), widest, self.widest))

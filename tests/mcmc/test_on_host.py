@@ -1,0 +1,99 @@
+"""What a plain call works out on NumPy is what the compiled programs would give."""
+
+import warnings
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+
+import jaxsample as js
+from jaxsample._core.numerics.namespace import on_host
+from jaxsample.mcmc._driver import job
+from jaxsample.mcmc._tuning.hmc import HMCTuning
+from jaxsample.mcmc._tuning.metric import KINDS
+from tests.helpers import KEY, assert_mean, compilations, standard_normal
+
+
+@pytest.mark.cpu_only
+def test_a_first_call_compiles_only_what_holds_the_model():
+    with compilations() as names:
+        assert "ok" in str(js.mcmc.sample(KEY, dist.Gamma(np.full(7, 3.0), 1.5).to_event(1)))
+    assert names.count("jit(draw)") == 1
+    assert not {"jit(warm_up)", "jit(_judge)", "jit(_near_bounds)"} & set(names)
+
+
+def two_modes(x):
+    return jnp.logaddexp(-200 * (x[0] - 1) ** 2, -200 * (x[0] + 1) ** 2) - x[1] ** 2
+
+
+@pytest.mark.parametrize(
+    ("target", "scale"), [(standard_normal, 1.7), (standard_normal, 0.01), (two_modes, 0.1)]
+)
+def test_both_verdicts_agree(target, scale, monkeypatch):
+    def sample():
+        kernel = js.mcmc.RandomWalk(scale)
+        with warnings.catch_warnings(action="ignore", category=js.SamplingWarning):
+            return js.mcmc.sample(KEY, target, np.zeros(2), kernel=kernel, num_draws=600)
+
+    on_numpy = sample()
+    monkeypatch.setattr(job, "_MOST_JUDGED_ON_HOST", 0)
+    compiled = sample()
+    np.testing.assert_array_equal(on_numpy.draws, compiled.draws)
+    assert on_numpy.ok == (scale == 1.7)
+    assert on_numpy.problems == compiled.problems
+    assert isinstance(on_numpy.acceptance_rate, jax.Array)
+
+
+def tuning_after(draws, gradients, kind):
+    tuning = HMCTuning.initial(jnp.asarray(draws[0]), kind, 1024)
+    history = tuning.history
+    for flat, gradient in zip(draws, gradients, strict=True):
+        history = history.record(jnp.asarray(flat), jnp.asarray(gradient))
+    return tuning.replace(history=history)
+
+
+@pytest.mark.parametrize("progress", [0.1, 0.6])
+@pytest.mark.parametrize("kind", KINDS)
+def test_both_refits_agree(kind, progress):
+    rng = np.random.default_rng(0)
+    root = np.tril(rng.normal(size=(5, 5)), -1) + np.diag([1, 0.5, 2, 3, 1])
+    draws = (root @ rng.normal(size=(6, 5, 64))).astype("f")
+    tuning = tuning_after(draws, -np.linalg.solve(root @ root.T, draws).astype("f"), kind)
+
+    def covariance(tuning, progress):
+        factor = tuning.refit_if_due(progress).metric.push(np.eye(5, dtype="f"))
+        return factor @ factor.T
+
+    on_numpy = covariance(on_host(tuning), np.float32(progress))
+    compiled = jax.jit(covariance)(tuning, np.float32(progress))
+    assert isinstance(on_numpy, np.ndarray)
+    assert abs(on_numpy - np.eye(5)).max() > 0.5
+    np.testing.assert_allclose(on_numpy, compiled, atol=1e-3 * abs(compiled).max())
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_a_refit_that_overflows_leaves_the_metric_as_it_was(kind):
+    draws = np.random.default_rng(0).normal(size=(3, 5, 64)).astype("f")
+    tuning = on_host(tuning_after(draws, np.full_like(draws, np.nan), kind))
+    with np.errstate(all="ignore"):
+        chex.assert_trees_all_equal(tuning.refit_if_due(np.float32(0.6)).metric, tuning.metric)
+
+
+@pytest.mark.cpu_only
+def test_a_wholly_compiled_warm_up_tunes_alike(monkeypatch):
+    sds = np.array([0.01, 1.0, 100.0], "f")
+
+    def sample():
+        return js.mcmc.sample(KEY, lambda x: standard_normal(x / sds), np.zeros(3))
+
+    with_host = sample()
+    monkeypatch.setattr(job, "_MOST_REFITTED_ON_HOST", 0)
+    for result in (with_host, sample()):
+        assert result.ok
+        assert_mean((result.draws / sds) ** 2, 1)
+        np.testing.assert_allclose(result.tuning.metric.scale, sds, rtol=0.05)
+        assert int(result.tuning.history.num_steps) == result.num_warmup
+        assert abs(result.acceptance_rate - 0.85) < 0.05
