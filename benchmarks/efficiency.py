@@ -21,6 +21,8 @@ _ROUNDS = 5
 _MOST_ESS_PER_DRAW = 1.2
 # A setting that needs longer is timed only once.
 _SLOW_SECONDS = 8.0
+# A first answer that takes longer counts as taking this long.
+_LONGEST_START = 25.0
 
 
 def ess_per_second() -> None:
@@ -103,42 +105,52 @@ def diagnostics_cost() -> None:
 
 def cold_start() -> None:
     print_header("Posterior", "jaxsample, s", "NumPyro, s", "NumPyro inside one `jit`, s")
+    ratios = []
     for name, _ in _posteriors():
-        ours = in_new_process(first_result, name, "jaxsample")
-        limit = 3 * ours
-        cells = []
-        for methods in (("vectorized", "sequential"), ("jit",)):
-            times = [in_new_process(first_result, name, m, timeout=limit + 5) for m in methods]
-            best = min(filter(None, times), default=math.inf)
-            cells.append(f"{best:.1f}" if best < limit else f"over {limit:.0f}")
+        own, peers = [], {}
+        for method in ("vectorized", "sequential", "jit"):
+            own.append(in_new_process(first_result, name, "jaxsample"))
+            seconds = in_new_process(first_result, name, method, timeout=_LONGEST_START + 5)
+            peers[method] = min(seconds or math.inf, _LONGEST_START)
+        ours = np.median(own)
+        times = np.array([min(peers["vectorized"], peers["sequential"]), peers["jit"]])
+        ratios.append(times / ours)
+        cells = (f"{'over ' * int(t == _LONGEST_START)}{t:.1f} ({t / ours:.1f}x)" for t in times)
         print_row(name, f"{ours:.1f}", *cells)
+    if ratios:
+        print_row("Geometric mean", "", *(f"{r:.1f}x" for r in np.exp(np.log(ratios).mean(0))))
 
 
 def first_result(name: str, method: str) -> float:
-    """Seconds from the model to its draws, in a process that has compiled nothing."""
+    """Seconds from the model to its printed summary, in a process that has compiled nothing."""
+    from numpyro.diagnostics import print_summary
     from numpyro.infer import MCMC, NUTS
 
-    posterior = posteriors.load(name)
+    posterior, sample, from_numpyro = posteriors.load(name), js.mcmc.sample, js.from_numpyro
     sizes = {"num_warmup": 1000, "num_samples": 1000}
-    our_draws: list[dict[str, jax.Array]] = []
 
-    def nuts(key: jax.Array, **settings: Any) -> dict[str, jax.Array]:
+    def nuts(key: jax.Array, **settings: Any) -> MCMC:
         mcmc = MCMC(NUTS(posterior.model), **sizes, **settings)
         mcmc.run(key, *posterior.args)
-        return mcmc.get_samples()
+        return mcmc
 
     def run(key: jax.Array) -> Any:
         if method == "jaxsample":
-            return our_sampler(posterior, our_draws)(0, math.inf)
+            result = sample(key, from_numpyro(posterior.model, *posterior.args))
+            print(result)
+            return result
         if method == "jit":
             keys = jax.random.split(key, 4)
-            return jax.lax.map(lambda key: nuts(key, progress_bar=False), keys)
+            draws = jax.lax.map(lambda key: nuts(key, progress_bar=False).get_samples(), keys)
+            return print_summary(draws)
         # With its bar, NumPyro compiles sequential chains once rather than four times.
-        return nuts(key, num_chains=4, chain_method=method, progress_bar=method == "sequential")
+        has_bar = method == "sequential"
+        return nuts(key, num_chains=4, chain_method=method, progress_bar=has_bar).print_summary()
 
-    seconds = timed(run, jax.block_until_ready(jax.random.key(0)))[1]
+    result, seconds = timed(run, jax.block_until_ready(jax.random.key(0)))
     if method == "jaxsample":
-        _require_reference(posterior, our_draws)
+        require(result.ok, str(result.problems))
+        _require_reference(posterior, [result.draws])
     return seconds
 
 

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 import pytest
 
 import jaxsample as js
-from jaxsample._core.numerics.namespace import on_host
+from jaxsample._core.numerics.namespace import namespace_of, on_host
 from jaxsample.mcmc._driver import job
 from jaxsample.mcmc._tuning.hmc import HMCTuning
 from jaxsample.mcmc._tuning.metric import KINDS
@@ -64,7 +64,7 @@ def test_both_refits_agree(kind, progress):
     tuning = tuning_after(draws, -np.linalg.solve(root @ root.T, draws).astype("f"), kind)
 
     def covariance(tuning, progress):
-        factor = tuning.refit_if_due(progress).metric.push(np.eye(5, dtype="f"))
+        factor = tuning.refit_if_due(progress).metric.push(namespace_of(progress).eye(5))
         return factor @ factor.T
 
     on_numpy = covariance(on_host(tuning), np.float32(progress))
