@@ -54,3 +54,10 @@ def test_a_token_takes_few_reads_and_no_wait(name, reads):
 
 def test_top_p_moves_a_quarter_of_the_sorts_bytes():
     assert ours("Top-p").counts.bytes < plain("Top-p").counts.bytes / 4
+
+
+def test_a_block_of_random_walk_waits_once_and_takes_fewer_launches_than_blackjax():
+    own, peer = ours("RandomWalk").counts, plain("RandomWalk").counts
+    assert own.waits == 1
+    assert own.launches < 0.6 * peer.launches
+    assert own.bytes < peer.bytes

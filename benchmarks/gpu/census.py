@@ -9,14 +9,18 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import topologies
 
 import jaxsample as js
+from benchmarks import chains, gradients, robots
 from benchmarks import decoding_peers as peers
-from benchmarks import gradients, robots
 from benchmarks.gpu.counts import Counts, count
 from benchmarks.harness import print_header, print_row
+from jaxsample._core.parallel.devices import Devices
+from jaxsample.mcmc._driver import programs
+from jaxsample.mcmc._driver.job import set_up
 
 LOGITS = jax.ShapeDtypeStruct((128, 128_256), np.float32)
 
@@ -56,6 +60,30 @@ def _motion(name: str) -> Row:
     )
 
 
+def _our_walk(key: jax.Array, starts: jax.Array, counts: jax.Array) -> Any:
+    """The program for the draws. Its loop over blocks of steps counts as one turn."""
+    kernel = js.mcmc.RandomWalk(1.7)
+    job = set_up(chains.log_density, np.zeros(2), Devices(), kernel=kernel)
+    functions = job.kernel, job.log_density
+    state = job.kernel.init(job.log_density, starts.T)
+    zeros = jnp.zeros(len(starts))
+    totals = zeros, zeros.astype(int), None
+    first = programs.Chains(state, kernel.init_tuning(state), None, None, *totals)
+    store = programs.empty_segment(*functions, first, num_draws=1)
+    return programs.draw(key, *functions, first, store, None, *counts)
+
+
+def _blackjax_walk(key: jax.Array, starts: jax.Array, counts: jax.Array) -> Any:
+    import blackjax
+
+    algorithm = blackjax.normal_random_walk(chains.log_density, jnp.full(2, 1.7))
+
+    def step(state: Any, key: jax.Array) -> tuple[Any, None]:
+        return jax.vmap(algorithm.step)(jax.random.split(key, len(starts)), state)[0], None
+
+    return jax.lax.scan(step, jax.vmap(algorithm.init)(starts), jax.random.split(key, 16))[0]
+
+
 def _with_gradient(draw: Callable[..., jax.Array]) -> Callable[..., Any]:
     return jax.value_and_grad(lambda key, logits: (draw(key, logits) ** 2).sum(), 1)
 
@@ -65,6 +93,9 @@ ROWS = {
         *(functools.partial(m.normal, shape=(10**8,)) for m in (js.random, jax.random))
     ),
     **{name: _motion(name) for name in robots.MOTIONS},
+    "RandomWalk": Row(
+        _our_walk, _blackjax_walk, (_floats(65_536, 2), jax.ShapeDtypeStruct((4,), np.int32))
+    ),
     "Gumbel-Softmax": Row(
         *map(_with_gradient, gradients.DRAWS["`gumbel_softmax`"]), (_floats(65_536, 256),)
     ),

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.numerics.float64 import can_turn_to_float64, widened, widening
-from jaxsample._core.numerics.namespace import namespace_of
+from jaxsample._core.numerics.namespace import namespace_of, on_host
 from jaxsample._core.numerics.rounding import imprecise, spacing
 from jaxsample._core.numerics.sensitivity import is_real, roughness
 from jaxsample._core.platform import is_eager
@@ -66,7 +66,7 @@ def coarse_quantities(ranges: Float[Array, "quantity 5"], draws: PyTree) -> Prob
     xp, leaves = np if is_eager() else jnp, jax.tree.leaves(draws)
     are_real = np.concatenate([np.full(math.prod(x.shape[2:]), is_real(x)) for x in leaves])
     least, *_, most = xp.asarray(ranges).T
-    with np.errstate(invalid="ignore", over="ignore"):
+    with np.errstate(all="ignore"):
         step, span = np.finfo(ranges.dtype).eps * abs(most), most - least
         may_vary = (span > 0) | ((step > 1) & can_turn_to_float64())
         is_coarse = are_real & may_vary & (step > _HARMLESS_STEP) & (span < _FEWEST_STEPS * step)
@@ -177,7 +177,7 @@ def _bound_problems(target: Target, sample: Sample) -> tuple[Problem, ...]:
 
 def _on_host(figures: PyTree) -> Any:
     """Outside `jit`, each further operation of JAX's would be compiled on its own."""
-    return jax.tree.map(np.array, figures) if is_eager() else figures
+    return on_host(figures) if is_eager() else figures
 
 
 def _bounded(target: Target, draws: PyTree) -> dict[str, Array]:

@@ -97,3 +97,40 @@ def test_a_wholly_compiled_warm_up_tunes_alike(monkeypatch):
         np.testing.assert_allclose(result.tuning.metric.scale, sds, rtol=0.05)
         assert int(result.tuning.history.num_steps) == result.num_warmup
         assert abs(result.acceptance_rate - 0.85) < 0.05
+
+
+def test_running_sums_take_their_origin_after_warm_up():
+    result = js.mcmc.sample(KEY, lambda x: standard_normal((x - 1) / 1e-4), 0.0, store="moments")
+    np.testing.assert_allclose(result.moments.sd, 1e-4, rtol=0.05)
+
+
+def test_a_result_stays_on_the_device_of_its_inputs():
+    device = jax.devices()[-1]
+    key, init = jax.device_put((KEY, 0.0), device)
+    result = js.mcmc.sample(key, standard_normal, init)
+    outputs = result.draws, result.stats, result.acceptance_rate, result.tuning
+    assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(outputs))
+
+
+class Padded(js.Struct):
+    rows: jax.Array
+    log_density: jax.Array
+
+    @property
+    def position(self):
+        return self.rows.at[:1].get()
+
+
+class Independent(js.mcmc.Kernel):
+    def init(self, target, positions):
+        return Padded(jnp.tile(positions, (2, 1)), js.mcmc.log_densities(target, positions))
+
+    def noise(self, key, state):
+        return js.random.normal(key, state.position.shape)
+
+    def move(self, noise, target, state, tuning):
+        return self.init(target, noise), js.mcmc.Info(jnp.ones(noise.shape[-1]), None)
+
+
+def test_a_users_own_state_holds_jax_arrays():
+    assert js.mcmc.sample(KEY, standard_normal, np.zeros(1), kernel=Independent()).ok

@@ -111,7 +111,7 @@ class Job(Struct):
 
     @property
     def is_refitted_on_host(self) -> bool:
-        """Likewise for the metric in warm-up, which then needs no program of its own."""
+        """Likewise for HMC's first tuning and refits. Warm-up then shares the draws' program."""
         is_small = self.num_chains * dimension_of(self.target.centre) <= _MOST_REFITTED_ON_HOST
         suits = is_small and type(self.kernel) is HMC and self.devices.mesh is None
         return suits and is_eager() and on_cpu()

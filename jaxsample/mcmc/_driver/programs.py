@@ -78,7 +78,7 @@ def start(
 ) -> tuple[Chains, tuple[Array, Array], tuple[Problem, ...]]:
     """The first chains, the keys for warm-up and for the draws, and what is wrong so far.
 
-    Outside `jit`, all but the state is worked out on NumPy.
+    Called as it is, it works all but the state out on NumPy.
     """
     first_state = functools.partial(_first_state, key, kernel, target, to_values, centre, starts)
     state, keys, strays = first_state(num_chains, redraws=not is_eager())
@@ -244,8 +244,11 @@ def draw(
 ) -> tuple[Chains, PyTree]:
     """Steps `start` to `stop`, into a store that begins at step `offset`.
 
-    With a `transform`, the store is a `DrawBuffer`. With `num_warmup` it serves warm-up too: unless
-    that is 0, the kernel's `learn` follows each step.
+    With a `transform`, the store is a `DrawBuffer`.
+
+    Args:
+        num_warmup: for HMC whose metric is refitted on the host, which has no other program. Its
+            `learn` follows each step of a warm-up of this length, and 0 stands for sampling.
     """
 
     def move(step: Array, noise: PyTree, carry: tuple[Any, ...]) -> tuple[Any, PyTree]:
@@ -281,7 +284,7 @@ def constrain_draws(
 ) -> tuple[PyTree, dict[str, Array], PyTree, Problem]:
     """Stored records as users see them: draws and statistics, chain x draw x ..., and anchors.
 
-    Outside `jit`, they are turned round on NumPy.
+    Called as it is, it turns them round on NumPy.
     """
     positions, stats = store
     outputs = (*_values(to_values, positions, chains.anchor), stats)

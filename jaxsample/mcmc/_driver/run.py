@@ -157,7 +157,7 @@ class Driver:
     def result(self, outcome: Outcome, stop_reason: str | None = None) -> Result:
         job, state, verdict = self.job, outcome.state, outcome.verdict
         draws, stats, moments = state.store.contents(state.plan.num_draws)
-        outputs = verdict.outputs
+        outputs, like = verdict.outputs, state.chains.acceptance
         if not is_eager():
             draws, moments, outputs = blank_if(
                 is_invalid(outcome.checks), (draws, moments, outputs)
@@ -167,9 +167,9 @@ class Driver:
             draws=draws,
             stats=stats,
             moments=moments,
-            acceptance_rate=on_device(verdict.acceptance_rate),
-            num_divergences=on_device(verdict.num_divergences),
-            tuning=on_device(state.chains.tuning),
+            acceptance_rate=on_device(verdict.acceptance_rate, like),
+            num_divergences=on_device(verdict.num_divergences, like),
+            tuning=on_device(state.chains.tuning, like),
             outputs=outputs,
             source=job.target.source,
             num_chains=job.num_chains,
@@ -225,6 +225,8 @@ class Driver:
                 chains = chains.replace(state=moved.state, tuning=cast_like(tuning, moved.tuning))
                 chains = programs.reviewed_if_due(kernel, chains, last, num_warmup)
             state.chains, start = chains, end
+        # Running sums take their origin from the chains, so the real buffer is made after warm-up.
+        store.buffer = None
 
     def _draw(self, state: RunState, start: int, stop: int) -> Array:
         counts = [start, stop, state.store.offset * self._thin, self._thin]
@@ -264,10 +266,10 @@ class Driver:
         return Outcome(state, checks, verdict, tails, sample[:2])
 
     def _judge(self, state: RunState, history: PyTree) -> tuple[Verdict, Sample]:
-        chains, final = state.chains, state.chains.state
-        if self.job.is_judged_on_host:
-            history, final = on_host((history, final))
-        ends = last_draws(final)
+        job, chains = self.job, state.chains
+        # Only our own kernel's state is known to work on NumPy.
+        ends = last_draws(on_host(chains.state) if job.is_refitted_on_host else chains.state)
+        history = on_host(history) if job.is_judged_on_host else history
         verdict = judge_run(
             history,
             state.start.integers,
@@ -275,8 +277,8 @@ class Driver:
             chains,
             ends,
             state.draw_steps,
-            self.job.is_scattered,
-            self.job.num_groups,
+            job.is_scattered,
+            job.num_groups,
         )
         return verdict, Sample(*ends, chains.anchor, history)
 

@@ -19,7 +19,6 @@ from jaxsample.mcmc._kernel import Kernel
 
 # With a block of one, XLA fuses the generator into the step, which is slower.
 _FEWEST_BLOCK_STEPS, _MOST_BLOCK_STEPS = 2, 16
-_UNROLLED_STEPS = 4
 
 # From a step's number, its noise and the carry, to the next carry and the step's record.
 type Move[Carry] = Callable[[Array, PyTree, Carry], tuple[Carry, PyTree]]
@@ -105,7 +104,7 @@ class Steps(NamedTuple):
             steps = index * size + np.arange(size, dtype=np.int32)
             is_due = (steps >= self.start) & (steps < self.stop)
             carry, records = lax.scan(
-                take_step, both[0], (is_due, steps, self._noise(steps)), unroll=_UNROLLED_STEPS
+                take_step, both[0], (is_due, steps, self._noise(steps)), unroll=True
             )
             is_kept = is_due & ((steps - offset + 1) % thin == 0)
 

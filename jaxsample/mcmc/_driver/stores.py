@@ -66,6 +66,7 @@ class DeviceStore:
             to_values, self.buffer, chains, devices
         )
         self._segments.append((draws, stats))
+        self._beside = chains.acceptance
         self.buffer = None
 
     def history(self, chains: Chains, num_draws: int) -> tuple[PyTree, Problem]:
@@ -78,7 +79,7 @@ class DeviceStore:
     def contents(self, num_draws: int) -> Contents:
         segments = self._segments
         draws, stats = segments[0] if len(segments) == 1 else _concatenate(segments)
-        return on_device(draws), on_device(stats), None
+        return on_device(draws, self._beside), on_device(stats, self._beside), None
 
 
 class StreamedStore:

@@ -160,7 +160,7 @@ class HMC(Kernel):
             invalid(~((target > 0) & (target < 1)), _BAD_ACCEPTANCE),
             invalid(
                 broken,
-                "The target's gradient is NaN at every start. The usual cause is a xp.where "
+                "The target's gradient is NaN at every start. The usual cause is a jnp.where "
                 "whose unused branch is NaN or infinite: make that branch's input safe too. "
                 + _NO_GRADIENT_FIX,
             ),
