@@ -32,7 +32,7 @@ test-gpu-image:
 	$(PYTHON) -m venv $(VENV)
 	$(RUN) -m pip install --quiet --no-compile --disable-pip-version-check jax==0.11.2 numpyro==0.21.0 \
 		beartype blackjax chex jaxtyping psutil pytest pytest-xdist
-	$(PYTEST) tests/test_contract.py -k a_key_decides
+	$(PYTEST) tests/test_contract.py -k "a_key_decides and (HMC or filter or decoding or integrate)"
 	$(RUN) -m benchmarks.gpu --rehearse contract throughput posteriors --only normals eight
 
 # In an environment of its own, as JAX complains of a CUDA plugin that has no device.

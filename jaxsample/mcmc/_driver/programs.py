@@ -30,7 +30,7 @@ from jaxsample.mcmc._kernel import Kernel, LogDensity
 from jaxsample.targets._indices import stray_indices
 
 # Shares of warm-up at which the chains' progress is reviewed, and stragglers are restarted.
-_REVIEW_SHARES = np.array([0.15, 0.22, 0.29, 0.36, 0.43, 0.5])
+_REVIEW_SHARES = (0.15, 0.22, 0.29, 0.36, 0.43, 0.5)
 _CARRIED = ("state", "tuning", "acceptance", "divergences", "tallies")
 
 
@@ -192,7 +192,8 @@ def progress_after(step: Any, num_warmup: Any) -> Any:
 
 
 def review_steps(num_warmup: Any) -> Any:
-    return (_REVIEW_SHARES * num_warmup).astype(np.int32) - 1
+    # A new array each time, as JAX would hand the float32 copy of a kept one to a float64 run.
+    return (np.array(_REVIEW_SHARES) * num_warmup).astype(np.int32) - 1
 
 
 def reviewed_if_due(kernel: Kernel, chains: Chains, step: Any, num_warmup: Any) -> Chains:
