@@ -225,8 +225,9 @@ class Driver:
                 chains = chains.replace(state=moved.state, tuning=cast_like(tuning, moved.tuning))
                 chains = programs.reviewed_if_due(kernel, chains, last, num_warmup)
             state.chains, start = chains, end
-        # Running sums take their origin from the chains, so the real buffer is made after warm-up.
-        store.buffer = None
+        if not isinstance(store, DeviceStore):
+            # Running sums take their origin from the chains, so they are made again after warm-up.
+            store.buffer = None
 
     def _draw(self, state: RunState, start: int, stop: int) -> Array:
         counts = [start, stop, state.store.offset * self._thin, self._thin]
