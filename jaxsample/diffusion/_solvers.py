@@ -43,7 +43,7 @@ class _Interval(NamedTuple):
         # This signal-to-noise ratio over the next, and 1 minus that, each without cancelling.
         kept = (self.signal * self.next_sd / (self.sd * self.next_signal)) ** 2
         renewed = self.beta / self.sd**2
-        of_x = self.next_sd / self.sd * safe_sqrt(1 - eta**2 + eta**2 * kept)
+        of_x = self.next_sd / self.sd * safe_sqrt(kept * eta**2 + (1 - eta**2))
         return of_x, self.next_signal - of_x * self.signal, eta * self.next_sd * jnp.sqrt(renewed)
 
     def log_snrs(self) -> tuple[Array, Array]:

@@ -1,5 +1,7 @@
 """The separate places that a cloud of poses holds possible."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,7 +79,7 @@ def cell_totals(cloud: Float[Array, "3 n"], shares: Float[Array, " n"], cell_siz
         for place, factor in zip(places, _HASH_FACTORS, strict=True)
     )
     num_bits = min(len(shares).bit_length() + 1, 30)
-    slots = materialize(
+    slots: Any = materialize(
         (((mixed ^ mixed >> 15) * _HASH_FACTORS[0]) >> (32 - num_bits)).astype(np.int32)
     )
     totals = jnp.zeros(2**num_bits, shares.dtype)
