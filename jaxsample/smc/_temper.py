@@ -55,8 +55,9 @@ from jaxsample.weights._shares import MOST_SLOTS
 _WORKING_COPIES = 16
 _FEWEST_PARTICLES = 32
 _LARGEST_STDERR, _STUCK_CORRELATION = 0.5, 0.9
-# Particles that lag start again with this many times the moves, and are then held to less drift.
-_LARGEST_DRIFT, _PATIENCE, _LARGEST_SECOND_DRIFT = 6.0, 32, 4.5
+# Particles that lag start again with this many times the moves. That raises no alarm, so less drift
+# calls for it than is reported under `jit`.
+_PATIENCE, _LARGEST_DRIFT, _LARGEST_TRACED_DRIFT = 32, 4.5, 6.0
 _FEWEST_SURVIVORS = 50
 _MOST_MEASURED = 256
 
@@ -184,11 +185,12 @@ def _run(
         precompile(lambda: _call_programs(job, size), job, size)
     population, checks = _begin(job, size)
     raise_if_invalid(checks)
-    maxima, allowed_drift = search(job, population), _LARGEST_DRIFT
+    maxima = search(job, population)
+    allowed_drift = _LARGEST_DRIFT if is_eager() else _LARGEST_TRACED_DRIFT
     population = _anneal("Tempering", job, population, progress)
     if is_eager() and float(population.largest_drift) > allowed_drift:
         job = job.replace(max_moves=np.int32(most_again), patience=np.int32(_PATIENCE))
-        job, allowed_drift = job.devices.replicate(job), _LARGEST_SECOND_DRIFT
+        job = job.devices.replicate(job)
         population = _anneal("Tempering again", job, _begin(job, size)[0], progress)
     particles = with_missed_modes(job, population, maxima)
     to_values = job.devices.replicate(target.to_values)
