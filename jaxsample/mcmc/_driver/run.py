@@ -250,7 +250,8 @@ class Driver:
         history, pole = state.store.history(state.chains, state.plan.num_draws)
         checks = (*state.start.checks, pole)
         raise_if_invalid(checks)
-        verdict, sample = self._judge(state, history)
+        sample = self._sample(state.chains, history)
+        verdict = self._judge(state, sample)
         tails = far_tails(target, sample.positions, verdict.ranges, leaves_of(history))
         numerical = verdict.numerical
         if job.store == "moments":
@@ -266,22 +267,24 @@ class Driver:
         verdict = verdict.replace(numerical=numerical, unreached=tails.problems)
         return Outcome(state, checks, verdict, tails, sample[:2])
 
-    def _judge(self, state: RunState, history: PyTree) -> tuple[Verdict, Sample]:
-        job, chains = self.job, state.chains
+    def _sample(self, chains: Chains, history: PyTree) -> Sample:
+        """What the checks read, on the host if they run there."""
+        job = self.job
         # Only our own kernel's state is known to work on NumPy.
         ends = last_draws(on_host(chains.state) if job.is_refitted_on_host else chains.state)
-        history = on_host(history) if job.is_judged_on_host else history
-        verdict = judge_run(
-            history,
+        return Sample(*ends, chains.anchor, on_host(history) if job.is_judged_on_host else history)
+
+    def _judge(self, state: RunState, sample: Sample) -> Verdict:
+        return judge_run(
+            sample.draws,
             state.start.integers,
             self._functions.kernel,
-            chains,
-            ends,
+            state.chains,
+            (sample.positions, sample.log_density),
             state.draw_steps,
-            job.is_scattered,
-            job.num_groups,
+            self.job.is_scattered,
+            self.job.num_groups,
         )
-        return verdict, Sample(*ends, chains.anchor, history)
 
     def _precompile(self, plan: RunPlan) -> None:
         job = self.job
@@ -296,7 +299,10 @@ class Driver:
                 self._draw(state, 0, 0)
                 store.flush(state.chains, plan.num_draws)
                 history, _ = store.history(state.chains, plan.num_draws)
-                precompile_rounding(job.target, self._judge(state, history)[1])
+                sample = self._sample(state.chains, history)
+                if not job.is_judged_on_host:
+                    self._judge(state, sample)
+                precompile_rounding(job.target, sample)
 
         inputs = self._key, self._functions, job.target.centre, job.starts
         precompile(call_programs, inputs, job.num_chains, plan.num_draws, plan.num_warmup > 0)

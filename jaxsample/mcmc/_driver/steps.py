@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from jaxsample import random
 from jaxsample._core.batches import is_light
 from jaxsample._core.platform import noise_block_size, on_cpu
-from jaxsample._core.trees import read_row, tree_where, write_row
+from jaxsample._core.trees import dimension_of, read_row, tree_where, write_row
 from jaxsample._core.xla.fusion import materialize, only_if
 from jaxsample.mcmc._driver.split import devices_of
 from jaxsample.mcmc._kernel import Kernel
@@ -119,7 +119,7 @@ class Steps(NamedTuple):
 
     @property
     def _block_size(self) -> int:
-        size = sum(leaf.size for leaf in jax.tree.leaves(self.state.position))
+        size = dimension_of(self.state.position)
         fitting = noise_block_size() // (size // devices_of(self.kernel).count)
         return min(max(fitting, _FEWEST_BLOCK_STEPS), _MOST_BLOCK_STEPS)
 
