@@ -28,6 +28,27 @@ def regression(x: np.ndarray, y: np.ndarray) -> None:
     numpyro.sample("y", dist.Normal(x @ weights, noise), obs=y)
 
 
+def _posterior() -> object:
+    return js.from_numpyro(regression, _DATA[:, :2], _DATA[:, 2])
+
+
+def _fit(key: jax.Array) -> object:
+    return js.mcmc.sample(key, _posterior())
+
+
+def _cross_check(key: jax.Array, result: object) -> object:
+    return js.mcmc.cross_check(key, _posterior(), result)
+
+
+def _generate(key: jax.Array) -> object:
+    table = np.resize(_DATA, (7, 50_257))
+
+    def step(cache: None, token: jax.Array) -> tuple[jax.Array, None]:
+        return jnp.asarray(table)[token % len(table)], cache
+
+    return js.decoding.generate(key, step, None, np.zeros((8, 1), int), 16, top_k=50, top_p=0.9)
+
+
 def _bell(x: jax.Array) -> jax.Array:
     return -jnp.sum(x**2) / 2
 
@@ -57,9 +78,8 @@ def _control(key: jax.Array) -> object:
 
 
 CALLS = {
-    "`mcmc.sample`": lambda key: js.mcmc.sample(
-        key, js.from_numpyro(regression, _DATA[:, :2], _DATA[:, 2])
-    ),
+    "`mcmc.sample`": _fit,
+    "`mcmc.cross_check`": _cross_check,
     "`smc.temper`": lambda key: js.smc.temper(
         key, dist.Normal(0, 3).expand([3]).to_event(1), _bell, num_particles=1000
     ),
@@ -68,6 +88,7 @@ CALLS = {
     "`decoding.sample`": lambda key: js.decoding.sample(
         key, np.resize(_DATA, (8, 50_257)), top_k=50, top_p=0.9
     ),
+    "`decoding.generate`": _generate,
     "`direct.from_density`": lambda key: js.direct.from_density(_bell).sample(key, 10_000),
     "`direct.rejection`": lambda key: js.direct.rejection(key, _bell, dist.Cauchy(), 10_000),
     "`estimate.integrate`": lambda key: js.estimate.integrate(key, jnp.exp, 0, 1, 10**6),
@@ -81,7 +102,9 @@ CALLS = {
 
 
 def first_call(name: str) -> float:
-    result, seconds = timed(CALLS[name], jax.block_until_ready(jax.random.key(0)))
+    key = jax.block_until_ready(jax.random.key(0))
+    earlier = [_fit(key)] if CALLS[name] is _cross_check else []
+    result, seconds = timed(CALLS[name], key, *earlier)
     require(np.all(result.ok if hasattr(result, "ok") else np.isfinite(result)), name)
     return seconds
 

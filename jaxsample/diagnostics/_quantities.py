@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree, Shaped
 
 from jaxsample._core.arguments import as_arrays, is_concrete
 from jaxsample._core.batches import map_batches
-from jaxsample._core.numerics.namespace import namespace_of
+from jaxsample._core.numerics.namespace import is_on_host, namespace_of
 from jaxsample._core.platform import on_cpu
 from jaxsample._core.xla.tuned_jit import tuned_jit
 
@@ -44,7 +44,8 @@ def stack(draws: PyTree) -> Float[Array, "quantity chain draw"]:
     leaves = jax.tree.leaves(draws)
     dtype = jnp.result_type(np.float32, *leaves)
     flat = [leaf.reshape(*leaf.shape[:2], math.prod(leaf.shape[2:])) for leaf in leaves]
-    return jnp.concatenate([jnp.moveaxis(leaf, 2, 0).astype(dtype) for leaf in flat])
+    xp = np if is_on_host(leaves) else jnp
+    return xp.concatenate([xp.moveaxis(leaf, 2, 0).astype(dtype) for leaf in flat])
 
 
 def map_stacked(function: Callable[..., PyTree], *stacked: Array) -> PyTree:

@@ -20,6 +20,7 @@ from jaxsample._core.arguments import (
 )
 from jaxsample._core.distributions import as_pair, is_distribution
 from jaxsample._core.numerics.float64 import kept_wide, precision_of
+from jaxsample._core.numerics.namespace import namespace_of, on_host
 from jaxsample._core.numerics.rerun import float64_note, turns_to_float64
 from jaxsample._core.numerics.rounding import USE_FLOAT64, coarse_density
 from jaxsample._core.platform import is_eager
@@ -28,12 +29,14 @@ from jaxsample._core.struct import static
 from jaxsample._core.tracing.functions import TracedFunction, require_scalar, trace_function
 from jaxsample._core.trees import take
 from jaxsample._core.xla.fusion import materialize
-from jaxsample._core.xla.tuned_jit import tuned_jit
+from jaxsample._core.xla.tuned_jit import numpy_or_jit, tuned_jit
 from jaxsample.direct._alias import AliasTable, build_table
 from jaxsample.direct._cells import REACH, cut_into_cells
 from jaxsample.weights._shares import Shares
 
 _SLOTS = 2**24
+# Up to this many, NumPy ends sooner than compiling would.
+_MOST_CELLS_ON_HOST = 2**20
 
 
 class DensitySampler(Checked):
@@ -114,43 +117,40 @@ def from_density(
     traced = trace_function("log_density", log_density, x)
     require_scalar("log_density", traced)
     lower, upper, near = (value.astype(x.dtype) for value in (lower, upper, near.ravel()))
-    return _build(traced, lower, upper, near, tolerance, count)
+    if is_eager() and count <= _MOST_CELLS_ON_HOST:
+        return jax.device_put(_build(on_host((lower, upper, near)), traced, tolerance, count))
+    places, traced = lax.stop_gradient(jax.device_put(((lower, upper, near), traced)))
+    return _build(places, traced, tolerance, count)
 
 
-@tuned_jit(static_argnums=5)
+@numpy_or_jit(static_argnums=3)
 def _build(
-    log_density: TracedFunction,
-    lower: Array,
-    upper: Array,
-    near: Array,
-    tolerance: float,
-    count: int,
+    places: tuple[Array, Array, Array], log_density: TracedFunction, tolerance: float, count: int
 ) -> DensitySampler:
-    cells = cut_into_cells(*lax.stop_gradient((log_density, lower, upper, near)), count)
+    (lower, upper, near), xp = places, namespace_of(*places)
+    cells = cut_into_cells(log_density, lower, upper, near, count)
     # Two shifts, so that a large constant in the log density rounds nothing away.
     top = cells.log_scale.max()
-    log_masses = (cells.log_scale - top) + jnp.log(cells.mass)
-    heaviest = jnp.argmax(log_masses)
-    log_total = log_masses[heaviest] + jnp.log(jnp.exp(log_masses - log_masses[heaviest]).sum())
+    log_masses = (cells.log_scale - top) + xp.log(cells.mass)
+    heaviest = xp.argmax(log_masses)
+    log_total = log_masses[heaviest] + xp.log(xp.exp(log_masses - log_masses[heaviest]).sum())
 
     def as_probability(values: Array) -> Array:
-        return jnp.sign(values) * jnp.exp(
-            (cells.log_scale - top) + jnp.log(jnp.abs(values)) - log_total
-        )
+        return xp.sign(values) * xp.exp((cells.log_scale - top) + xp.log(abs(values)) - log_total)
 
     mass_errors, shape_errors = as_probability(cells.mass_error), as_probability(cells.shape_error)
-    hidden = jnp.exp(cells.log_hidden_mass - top - log_total).sum()
-    error = jnp.abs(mass_errors.sum()) + jnp.linalg.norm(mass_errors) + shape_errors.max() + hidden
+    hidden = xp.exp(cells.log_hidden_mass - top - log_total).sum()
+    error = abs(mass_errors.sum()) + xp.linalg.norm(mass_errors) + shape_errors.max() + hidden
     error += np.finfo(np.float32).eps
-    is_remote = (jnp.isinf(lower) & (cells.left < -REACH / 10)) | (
-        jnp.isinf(upper) & (cells.right > REACH / 10)
+    is_remote = (xp.isinf(lower) & (cells.left < -REACH / 10)) | (
+        xp.isinf(upper) & (cells.right > REACH / 10)
     )
-    remote = jnp.sum(as_probability(cells.mass), where=is_remote)
+    remote = xp.sum(as_probability(cells.mass), where=is_remote)
 
     fatal = (
         invalid(~(lower < upper), "lower must be less than upper."),
         invalid(
-            (lower < upper) & ~jnp.isfinite(log_total),
+            (lower < upper) & ~xp.isfinite(log_total),
             "The density is zero or NaN at every point scanned. If its support is narrow, give "
             "closer bounds, or a point inside it as near=.",
         ),
@@ -168,9 +168,9 @@ def _build(
         "If that is far from the mass, give closer bounds. If the density has much detail, raise "
         f"num_cells. If it has a pole there, move the pole to zero, {USE_FLOAT64}",
         error=error,
-        x=cells.left[jnp.argmax(jnp.abs(mass_errors) + shape_errors)],
+        x=cells.left[xp.argmax(abs(mass_errors) + shape_errors)],
     ).replace(rounding="The CDF's error is about {error:.1e}, above the tolerance.")
-    blank = jnp.where(any_occurred(fatal), np.nan, jnp.zeros_like(error))
+    blank = xp.where(any_occurred(fatal), np.nan, xp.zeros_like(error))
     return DensitySampler(
         (*fatal, too_rough, coarse_density(cells.log_scale[heaviest])),
         error + blank,

@@ -19,6 +19,7 @@ from jaxsample._core.numerics.rounding import coarse_density
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import Checked, any_occurred, blank_if, invalid, is_invalid
 from jaxsample._core.struct import static
+from jaxsample._core.xla.precompile import precompile
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.direct._proposals import (
     Pair,
@@ -100,15 +101,17 @@ def rejection(
     size = batch_size(pair.log_target, pair.proposal.sample, pair.proposal.log_prob)
     size = min(size, max(_SMALLEST_BLOCK, 1 << (2 * count).bit_length()))
     most_blocks = min(math.ceil(most / size), _MOST_BLOCKS)
-    loop_key, probe_key = random.split(as_key(key))
-    task = RejectionTask(loop_key, pair, log_bound, np.int32(most_blocks), count, size)
-    task = task if is_eager() else lax.stop_gradient(task)
+    task = RejectionTask(as_key(key), pair, log_bound, np.int32(most_blocks), count, size)
+    if is_eager():
+        precompile(lambda: _conclude(task, advance(task, begin(task), 0, 0)[1]), task)
+    else:
+        task = lax.stop_gradient(task)
 
     with ChunkedLoop(progress=False) as loop:
         # Each attempt, and the pilot, may use the whole allowance.
         turns = (MOST_ATTEMPTS + 1) * most_blocks
         samples, tally = loop.run("", lambda *state: advance(task, *state), begin(task), turns)
-    result, watched = _conclude(probe_key, task, tally)
+    result, watched = _conclude(task, tally)
     result = result.replace(checks=(*rounding_problems(watched), *result.checks))
     if not is_concrete(result.checks):
         samples = blank_if(is_invalid(result.checks), samples)
@@ -116,7 +119,7 @@ def rejection(
 
 
 @tuned_jit()
-def _conclude(key: Array, task: RejectionTask, tally: Tally) -> tuple[Rejection, Watched]:
+def _conclude(task: RejectionTask, tally: Tally) -> tuple[Rejection, Watched]:
     bound, is_estimated = tally.bound, task.given_bound is None
     proposed = tally.num_blocks.astype(bound.log_value.dtype) * task.block_size
     rate = tally.num_accepted / proposed
@@ -153,7 +156,7 @@ def _conclude(key: Array, task: RejectionTask, tally: Tally) -> tuple[Rejection,
     )
     figures = rate, jnp.log(rate) + bound.log_value, jnp.sqrt((1 - rate) / tally.num_accepted)
     rate, log_normalizer, stderr = blank_if(any_occurred(fatal), figures)
-    support_key, draw_key = random.split(key)
+    support_key, draw_key = random.split(random.split(task.key)[1])
     draws = task.pair.draw(draw_key, num_watched(task.num_samples, task.block_size))
     doubts = (
         *support_problems(support_key, task.pair, _PROBES),

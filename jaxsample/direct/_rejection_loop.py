@@ -77,10 +77,11 @@ def advance(
     task: RejectionTask, state: tuple[PyTree, Tally], start: int, stop: int
 ) -> tuple[PyTree, Tally]:
     """Propose blocks `start` to `stop`, or fewer if the outcome is settled."""
+    key = random.split(task.key)[0]
 
     def propose(state: tuple[Array, PyTree, Tally]) -> tuple[Array, PyTree, Tally]:
         block, samples, tally = state
-        draw_key, accept_key, climb_key = random.split(random.fold_in(task.key, block), 3)
+        draw_key, accept_key, climb_key = random.split(random.fold_in(key, block), 3)
         points = task.pair.draw(draw_key, task.block_size)
         log_target, log_proposal = task.pair.log_densities(points)
         chance = jnp.exp(log_ratio(log_target, log_proposal) - tally.bound.log_value)

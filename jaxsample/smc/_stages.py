@@ -9,12 +9,15 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random, weights
 from jaxsample._core.distributions import Distribution
+from jaxsample._core.numerics.namespace import on_host
 from jaxsample._core.numerics.rounding import spacing
 from jaxsample._core.parallel.devices import Devices
+from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct
+from jaxsample._core.trees import cast_like
 from jaxsample._core.xla.fusion import materialize, short_loop
-from jaxsample.mcmc import Kernel, log_densities
+from jaxsample.mcmc import HMC, Kernel, log_densities
 from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._driver.split import devices_of
 from jaxsample.random._draws import draw_batch
@@ -88,7 +91,7 @@ class Annealing(Struct):
         population = Population(
             state=state,
             log_likelihoods=log_likelihoods,
-            tuning=self.kernel.init_tuning(state),
+            tuning=self._first_tuning(state),
             evidence=Evidence.start(size, zero.dtype),
             beta=zero,
             betas=jnp.full(MOST_STAGES, np.nan, zero.dtype),
@@ -101,6 +104,15 @@ class Annealing(Struct):
             is_done=~jnp.isfinite(log_likelihoods.max()),
         )
         return self.devices.split_where(size, population), self.kernel.check(state)
+
+    def refitted(self, at: Population) -> Population:
+        """Before each stage. Outside `jit` it runs on NumPy, as it would compile for seconds."""
+        if not self._refits_between_stages:
+            return at
+        tuning, progress = at.tuning.replace(next_refit=np.int32(0)), np.float32(_PROGRESS)
+        with np.errstate(all="ignore"):
+            tuning = (on_host(tuning) if is_eager() else tuning).refit_if_due(progress)
+        return at.replace(tuning=cast_like(tuning, at.tuning))
 
     def advance(self, at: Population) -> Population:
         resample_key, move_key = random.split(random.fold_in(self.key, at.num_stages + 1))
@@ -134,6 +146,19 @@ class Annealing(Struct):
             is_done=~(beta < 1) | (at.num_stages + 1 >= MOST_STAGES) | (after == jnp.inf).any(),
         )
         return self.devices.split_where(len(after), population)
+
+    @property
+    def _refits_between_stages(self) -> bool:
+        """Only a plain HMC's metric can be refitted apart from its moves."""
+        return type(self.kernel) is HMC
+
+    def _first_tuning(self, state: Any) -> Any:
+        tuning = self.kernel.init_tuning(state)
+        if not self._refits_between_stages:
+            return tuning
+        # The first stage's metric is fitted to the prior.
+        gradient = self.kernel.init(self.prior.log_prob, state.position).gradient
+        return tuning.replace(history=tuning.history.record(state.flat, jnp.nan_to_num(gradient)))
 
     def _at(self, beta: Array) -> BatchedTarget:
         return self.log_likelihood.tempered(beta, self.prior.log_prob)
@@ -184,7 +209,9 @@ class Annealing(Struct):
     def _moved(
         self, key: Array, beta: Array, state: Any, before: Array, tuning: Any
     ) -> tuple[Any, ...]:
-        kernel, target = self.kernel, self._at(beta)
+        kernel: Any = self.kernel
+        target = self._at(beta)
+        adapt = kernel.learn if self._refits_between_stages else kernel.adapt
         allowed = jnp.where(beta < 1, _CORRELATION, _LAST_CORRELATION)
 
         def move(carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -192,7 +219,7 @@ class Annealing(Struct):
             state, info = kernel.move(
                 kernel.noise(random.fold_in(key, count), state), target, state, tuning
             )
-            tuning = kernel.adapt(tuning, state, info, jnp.float32(_PROGRESS))
+            tuning = adapt(tuning, state, info, jnp.float32(_PROGRESS))
             gains = state.log_density - log_densities(self.prior.log_prob, state.position)
             after = (gains / beta).astype(before.dtype)
             count, correlation = count + 1, _correlation(before, after, info.acceptance)

@@ -14,6 +14,7 @@ from jaxsample._core.batches import memory_batch_size
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.memory import require_room
 from jaxsample._core.numerics.float64 import with_enough_precision
+from jaxsample._core.numerics.namespace import on_host
 from jaxsample._core.numerics.rerun import float64_note
 from jaxsample._core.numerics.rounding import coarse_density, coarse_positions
 from jaxsample._core.parallel.devices import Devices, MeshLike, as_devices, is_readable
@@ -55,9 +56,11 @@ from jaxsample.weights._shares import MOST_SLOTS
 _WORKING_COPIES = 16
 _FEWEST_PARTICLES = 32
 _LARGEST_STDERR, _STUCK_CORRELATION = 0.5, 0.9
-# Particles that lag start again with this many times the moves. That raises no alarm, so less drift
-# calls for it than is reported under `jit`.
-_PATIENCE, _LARGEST_DRIFT, _LARGEST_TRACED_DRIFT = 32, 4.5, 6.0
+# Particles that lag start again with this many times the moves.
+_PATIENCE = 32
+# The drifts that show a lag: after last moves that settled, and after those that left more than
+# this correlation. Starting again raises no alarm, so less calls for it than for a report.
+_DRIFTS_TO_RESTART, _DRIFTS_TO_REPORT, _UNSETTLED_CORRELATION = (4.5, 3.0), (6.0, 4.0), 0.2
 _FEWEST_SURVIVORS = 50
 _MOST_MEASURED = 256
 
@@ -186,17 +189,22 @@ def _run(
     population, checks = _begin(job, size)
     raise_if_invalid(checks)
     maxima = search(job, population)
-    allowed_drift = _LARGEST_DRIFT if is_eager() else _LARGEST_TRACED_DRIFT
     population = _anneal("Tempering", job, population, progress)
-    if is_eager() and float(population.largest_drift) > allowed_drift:
+    if is_eager() and _has_lagged(population, _DRIFTS_TO_RESTART):
         job = job.replace(max_moves=np.int32(most_again), patience=np.int32(_PATIENCE))
         job = job.devices.replicate(job)
         population = _anneal("Tempering again", job, _begin(job, size)[0], progress)
     particles = with_missed_modes(job, population, maxima)
     to_values = job.devices.replicate(target.to_values)
-    result, sample = _finish(population, particles, to_values, checks, allowed_drift, job.devices)
+    result, sample = _finish(population, particles, to_values, checks, job.devices)
     checks = (*result.checks, *rounding_problems(target, sample._replace(gives_evidence=True)))
     return result.replace(checks=checks, angles=target.names_of("circle"))
+
+
+def _has_lagged(at: Population, limits: tuple[float, float]) -> Any:
+    figures = at.largest_drift, at.correlation
+    drift, correlation = on_host(figures) if is_eager() else figures
+    return (drift > limits[0]) | ((drift > limits[1]) & (correlation > _UNSETTLED_CORRELATION))
 
 
 def _anneal(name: str, job: Annealing, population: Population, progress: bool | None) -> Population:
@@ -205,7 +213,9 @@ def _anneal(name: str, job: Annealing, population: Population, progress: bool | 
     with ChunkedLoop(progress, job.devices) as loop:
         while not population.is_done:
             loop.plan(1)
-            population = loop.run(name, lambda at, *_: _advance(job, at), population, 1)
+            population = loop.run(
+                name, lambda at, *_: _advance(job, job.refitted(at)), population, 1
+            )
     return population
 
 
@@ -250,7 +260,9 @@ def _advance(job: Annealing, population: Population) -> Population:
 
 @tuned_jit()
 def _advance_to_end(job: Annealing, population: Population) -> Population:
-    return lax.while_loop(lambda at: ~at.is_done, job.advance, population)
+    return lax.while_loop(
+        lambda at: ~at.is_done, lambda at: job.advance(job.refitted(at)), population
+    )
 
 
 @tuned_jit()
@@ -259,7 +271,6 @@ def _finish(
     particles: Particles,
     to_values: TracedFunction,
     checks: tuple[Problem, ...],
-    allowed_drift: float,
     devices: Devices,
 ) -> tuple[Tempering, Sample]:
     size, positions, stderr = len(at.log_likelihoods), particles.positions, particles.stderr
@@ -286,7 +297,7 @@ def _finish(
             "out with -inf, not with a large penalty.",
         ),
         doubtful(
-            at.largest_drift > allowed_drift,
+            _has_lagged(at, _DRIFTS_TO_REPORT),
             "The particles lagged behind the rising power: the moves kept shifting their mean log "
             "likelihood, by {drift:.0f} standard errors. They may have missed a narrow part, such "
             "as a funnel's neck, and the evidence may be off by more than its stderr. Write the "

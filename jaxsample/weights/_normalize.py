@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real
+from jaxsample._core.numerics.namespace import is_on_host
 from jaxsample._core.xla.tuned_jit import tuned_jit
 
 
@@ -43,7 +44,8 @@ def as_log_weights(name: str, value: Any) -> Array:
 
 def shifted(log_weights: Array, axis: int = -1) -> Array:
     """With the largest at 0. A row that is not valid gets a NaN."""
-    return log_weights - lax.stop_gradient(log_weights).max(axis, keepdims=True)
+    fixed = log_weights if is_on_host(log_weights) else lax.stop_gradient(log_weights)
+    return log_weights - fixed.max(axis, keepdims=True)
 
 
 def log_softmax(log_weights: Array, axis: int = -1) -> Array:

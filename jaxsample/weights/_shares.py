@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import take
 from jaxsample._core.xla.running_sum import running_sum
@@ -29,11 +30,12 @@ class Shares(Struct):
     @classmethod
     def of(cls, log_weights: Float[Array, " n"], slots: int) -> tuple["Shares", Bool[Array, ""]]:
         """Shares that add up to `slots`, and whether the weights were valid."""
-        weights = jnp.exp(shifted(log_weights))
+        xp = namespace_of(log_weights)
+        weights = xp.exp(shifted(log_weights))
         total = weights.sum()
         is_valid = total >= 1
-        sizes = jnp.where(is_valid, weights * (slots / total), 0)
-        whole = jnp.floor(sizes)
+        sizes = xp.where(is_valid, weights * (slots / total), 0)
+        whole = xp.floor(sizes)
         rough = cls(whole.astype(np.int32), ((sizes - whole) * 2.0**32).astype(np.uint32))
         # Rounding leaves the total up to 1e-7 out, which is a whole slot in ten million.
         return rough._moved(sizes * (rough._shortfall(slots) / slots)), is_valid
@@ -49,6 +51,9 @@ class Shares(Struct):
 
     def count_up_to(self, points: "Shares") -> Int[Array, "..."]:
         """For running sums: how many are at most each point, which is the index that it hits."""
+        if isinstance(self.whole, np.ndarray):
+            ends, at = (x.whole.astype(np.int64) << 32 | x.fraction for x in (self, points))
+            return np.searchsorted(ends, at, side="right").astype(np.int32)
         size = len(self.whole)
 
         def bisect(turn: Array, count: Array) -> Array:
@@ -79,11 +84,12 @@ class Shares(Struct):
         upper = (self.whole.astype(np.uint32) << 16) | (self.fraction >> 16)
         missing = np.uint32((slots << 16) % 2**32) - upper.sum(dtype=np.uint32)
         lower = (self.fraction & 0xFFFF).astype(np.float32).sum()
-        return lax.bitcast_convert_type(missing, np.int32) * 2.0**-16 - lower * 2.0**-32
+        return missing.view(np.int32).astype(np.float32) * 2.0**-16 - lower * 2.0**-32
 
     def _moved(self, changes: Float[Array, " n"]) -> Self:
-        halves = jnp.round(changes)
-        small = jnp.round(jnp.clip((changes - halves) * 2.0**32, -(2.0**31), 2.0**31 - 128))
-        fraction = self.fraction + lax.bitcast_convert_type(small.astype(np.int32), np.uint32)
+        xp = namespace_of(changes)
+        halves = xp.round(changes)
+        small = xp.round(xp.clip((changes - halves) * 2.0**32, -(2.0**31), 2.0**31 - 128))
+        fraction = self.fraction + small.astype(np.int32).view(np.uint32)
         carried = (fraction < self.fraction).astype(np.int32) - (small < 0)
         return self.replace(whole=self.whole + halves.astype(np.int32) + carried, fraction=fraction)

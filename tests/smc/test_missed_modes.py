@@ -120,11 +120,10 @@ def _to_funnel(x):
 def test_particles_that_lag_behind_a_funnels_neck_start_again_or_are_reported(monkeypatch):
     # The search for peaks has no part in this, and is most of the compiling.
     monkeypatch.setattr("jaxsample.smc._temper.search", lambda *_: None)
-    # About one run in thirty does not show its lag, and has a wider error.
     keys = jax.random.split(KEY, 5)
-    results = [js.smc.temper(key, PRIOR, _to_funnel, num_particles=1000) for key in keys]
-    assert all(abs(each.log_evidence) < 4 * each.log_evidence_stderr for each in results)
-    assert sum(each.log_evidence_stderr < 0.1 for each in results) >= 4
+    for key in keys:
+        result = js.smc.temper(key, PRIOR, _to_funnel, num_particles=1000)
+        assert abs(result.log_evidence) < 4 * result.log_evidence_stderr < 0.4
     with pytest.warns(js.SamplingWarning, match="lagged behind") as reports:
         _ = [js.smc.temper(k, PRIOR, _to_funnel, num_particles=1000, max_moves=10) for k in keys]
     assert len(reports) >= 4

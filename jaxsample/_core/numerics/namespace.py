@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import PyTree
 
+from jaxsample._core.platform import is_eager
+
 _ON_HOST = np.ndarray | np.generic
 _NUMBERS = _ON_HOST | int | float
 
@@ -18,6 +20,12 @@ def namespace_of(array: Any, *others: Any) -> Any:
     """`numpy` for its arrays and scalars, unless one of the others is JAX's; else `jax.numpy`."""
     is_on_host = isinstance(array, _ON_HOST) and all(isinstance(x, _NUMBERS) for x in others)
     return np if is_on_host else jnp
+
+
+def is_on_host(tree: PyTree) -> bool:
+    """Whether it is NumPy's, and no transformation is under way that would take it for JAX's."""
+    leaves = jax.tree.leaves(tree)
+    return is_eager() and bool(leaves) and namespace_of(*leaves) is np
 
 
 def on_host(tree: PyTree) -> PyTree:
@@ -50,17 +58,26 @@ def cond[R](condition: Any, if_true: Callable[[], R], if_false: Callable[[], R])
 
 
 def while_loop[R](goes_on: Callable[[R], Any], turn: Callable[[R], R], start: R) -> R:
-    if namespace_of(*jax.tree.leaves(start)) is jnp:
+    if not is_on_host(start):
         return lax.while_loop(goes_on, turn, start)
     while goes_on(start):
         start = turn(start)
     return start
 
 
-def repeat[R](num_turns: int, turn: Callable[[R], R], start: R) -> R:
-    if namespace_of(*jax.tree.leaves(start)) is jnp:
-        return lax.fori_loop(0, num_turns, lambda _, value: turn(value), start)
-    return functools.reduce(lambda value, _: turn(value), range(num_turns), start)
+def repeat[R](num_turns: int, turn: Callable[[Any, R], R], start: R) -> R:
+    """`turn(index, value)`, over and over."""
+    if not is_on_host(start):
+        return lax.fori_loop(0, num_turns, turn, start)
+    return functools.reduce(lambda value, index: turn(index, value), range(num_turns), start)
+
+
+def set_at(array: Any, places: Any, values: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return array.at[places].set(values)
+    array = array.copy()
+    array[places] = values
+    return array
 
 
 def map_rows(function: Callable[..., PyTree], *arrays: Any) -> PyTree:

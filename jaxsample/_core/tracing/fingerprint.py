@@ -1,6 +1,7 @@
 """A hashable value that two traced programs share only if they compute the same thing."""
 
 import hashlib
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 from jaxsample._core.arguments import is_key
 
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+_IN_JAX = re.compile(r"\bjax/_src/(lax|nn|numpy|ops|scipy)/")
 _MATRIX_WORK = ("cholesky", "conv_general_dilated", "eigh", "lu", "qr", "svd")
 
 
@@ -56,8 +58,18 @@ def as_hashable(value: Any) -> Hashable:
 
 
 def has_custom_derivatives(jaxpr: Jaxpr) -> bool:
-    """Whether the program holds derivative rules, which its fingerprint leaves out."""
-    return any(equation.primitive.name in _CUSTOM_DERIVATIVES for equation in equations_of(jaxpr))
+    """Whether the program holds derivative rules that its fingerprint leaves out."""
+    return any(
+        equation.primitive.name in _CUSTOM_DERIVATIVES and _rule_of_jax(equation) is None
+        for equation in equations_of(jaxpr)
+    )
+
+
+def _rule_of_jax(equation: JaxprEqn) -> str | None:
+    """Where its derivative rule is written, if that is one of JAX's own, which capture nothing."""
+    about = getattr(equation.params.get("jvp_jaxpr_fun"), "debug_info", None)
+    source = getattr(about, "func_src_info", "")
+    return source if _IN_JAX.search(source) else None
 
 
 def has_custom_vjp_closure(jaxpr: Jaxpr) -> bool:
@@ -124,6 +136,7 @@ def _program(jaxpr: Jaxpr) -> Hashable:
         if eqn.primitive.name in _CUSTOM_DERIVATIVES:
             # The rules are closures, new at each trace.
             params = {k: v for k, v in params.items() if isinstance(v, Jaxpr | ClosedJaxpr)}
+            params["rule"] = _rule_of_jax(eqn)
         settings = tuple((name, fingerprint(params[name])) for name in sorted(params))
         return eqn.primitive, settings, tuple(map(atom, (*eqn.invars, *eqn.outvars)))
 

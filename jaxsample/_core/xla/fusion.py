@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
+from jaxsample._core.numerics.namespace import is_on_host
 from jaxsample._core.platform import on_cpu
 from jaxsample._core.xla.jitted import broadcasting
 
@@ -21,6 +23,8 @@ def fused_sum_length(length: int) -> int:
 
 def materialize[R](values: R) -> R:
     """The same values, computed once, and not again for each element that reads them."""
+    if is_on_host(values):
+        return values
     values = jax.lax.optimization_barrier(values)
     return _through_a_loop(values) if on_cpu() and _FUSES_ACROSS_BARRIERS else values
 
@@ -53,6 +57,10 @@ def _unforeseen(flag: bool) -> Array:
 
 def top_k(values: Array, k: int) -> tuple[Array, Array]:
     """`lax.top_k`. Unless both its outputs are used whole, a CPU sorts all the values instead."""
+    if isinstance(values, np.ndarray):
+        places = np.argpartition(-values, k - 1)[:k]
+        places = places[np.argsort(-values[places])]
+        return values[places], places
     # Reversed: over several devices, XLA aborts on a barrier that takes the pair as it is.
     places, largest = materialize(tuple(jax.lax.top_k(values, k))[::-1])
     return largest, places
@@ -67,9 +75,14 @@ def short_loop[R](num_turns: int, body: Callable[[Array, R], R], start: R) -> R:
     return jax.lax.fori_loop(0, num_turns, body, start, unroll=not on_cpu())
 
 
-def only_if[R](condition: Array, update: Callable[[R], R], value: R) -> R:
-    """A loop of one turn or none. Unlike a cond, it never copies what it leaves as it was."""
-    return jax.lax.fori_loop(0, condition.astype("int32"), lambda _, old: update(old), value)
+def only_if[R](condition: Array, update: Callable[..., R], value: R, *inputs: Any) -> R:
+    """`update(value, *inputs)` in a loop of one turn or none. A cond would copy `value`."""
+
+    def turn(index: Array, old: R) -> R:
+        # Tied to the turn, or XLA moves work on them out of the loop, where it always runs.
+        return update(old, *jax.lax.optimization_barrier((index, inputs))[1])
+
+    return jax.lax.fori_loop(0, condition.astype("int32"), turn, value)
 
 
 def skip_unneeded_rows[R](is_needed: Array, function: Callable[..., R], *arguments: Any) -> R:

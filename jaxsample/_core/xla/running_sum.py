@@ -4,6 +4,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Integer
 
@@ -16,7 +17,9 @@ _AT_A_TIME = 8
 
 def running_sum(values: Integer[Array, " n"]) -> Integer[Array, " n"]:
     """`cumsum` that wraps around. On a CPU, a plain loop is five times faster than XLA's own."""
-    return _by_loop(values) if on_cpu() else jnp.cumsum(values, dtype=values.dtype)
+    if on_cpu() and not isinstance(values, np.ndarray):
+        return _by_loop(values)
+    return values.cumsum(dtype=values.dtype)
 
 
 @jax.custom_batching.custom_vmap

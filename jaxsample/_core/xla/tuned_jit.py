@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsample._core.numerics.namespace import namespace_of, on_host
+from jaxsample._core.numerics.namespace import is_on_host, on_host
 from jaxsample._core.platform import is_eager, on_cpu
 from jaxsample._core.xla.jitted import Jitted, Places, places_of
 from jaxsample._core.xla.program_cache import ProgramCache
@@ -78,7 +78,7 @@ def numpy_or_jit[**P, R](**options: Any) -> Callable[[Callable[P, R]], Callable[
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            if not is_eager() or namespace_of(*jax.tree.leaves(args[0])) is not np:
+            if not is_on_host(args[0]):
                 return compiled(*args, **kwargs)
             # As in JAX, an overflow or a NaN is a value like any other.
             with np.errstate(all="ignore"):

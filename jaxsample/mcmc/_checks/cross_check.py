@@ -1,27 +1,27 @@
 """A second opinion on a result, from NumPyro's NUTS."""
 
+import functools
 import time
 from statistics import NormalDist
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key
 from jaxsample._core.numerics.float64 import kept_wide, precision_of, widened
+from jaxsample._core.numerics.namespace import map_rows, on_host
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.names import Label, leaves_of, names_of
 from jaxsample._core.report.problems import Checked, Problem, announce, any_occurred, doubtful
 from jaxsample._core.report.tables import format_table
 from jaxsample._core.struct import static
-from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diagnostics import summary
 from jaxsample.diagnostics._dependence import design_effect
 from jaxsample.diagnostics._ess import mean_ess
-from jaxsample.diagnostics._quantities import map_stacked, stack
+from jaxsample.diagnostics._quantities import stack
 from jaxsample.diagnostics._ranks import quantile, sort
 from jaxsample.mcmc._checks.agreement import MIN_ESS
 from jaxsample.mcmc._checks.nuts import run_nuts
@@ -116,9 +116,9 @@ def _checked_by_nuts(
 
     began = time.perf_counter()
     attempts = ((len(names) <= _MOST_DENSE, 0.9), (False, 0.98))
-    for attempt_key, (dense, acceptance) in zip(random.split(key), attempts, strict=True):
+    for attempt, (dense, acceptance) in enumerate(attempts):
         theirs, diverged = run_nuts(
-            attempt_key,
+            random.fold_in(key, attempt),
             target,
             result.source,
             *sizes,
@@ -131,7 +131,8 @@ def _checked_by_nuts(
         if not any_occurred([unconverged]):
             break
 
-    mean, sd, nuts_mean, nuts_sd, z, our_ess = _compare(ours, theirs, result.num_groups)
+    *moments, z, our_ess = _compare(ours, theirs, result.num_groups)
+    mean, sd, nuts_mean, nuts_sd = jax.device_put(moments)
     threshold = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / z.size / 2)
     sizes_of_z = np.nan_to_num(np.abs(z), nan=np.inf)
     worst, statistic = np.unravel_index(sizes_of_z.argmax(), z.shape)
@@ -141,7 +142,7 @@ def _checked_by_nuts(
         f"{STATISTICS[statistic]} of {{name}}, by {{z:.1f}} standard errors, where chance explains "
         f"{threshold:.1f}. Check that both were given the same target, and every Jacobian.",
         count=np.sum(sizes_of_z.max(1) > threshold),
-        name=Label(jnp.asarray(worst), leaves),
+        name=Label(worst, leaves),
         z=sizes_of_z.max(),
     )
     too_few = doubtful(
@@ -157,7 +158,7 @@ def _checked_by_nuts(
         sd=sd,
         nuts_mean=nuts_mean,
         nuts_sd=nuts_sd,
-        z=z,
+        z=jax.device_put(z),
         threshold=threshold,
         nuts_draws=theirs,
         nuts_converged=not unconverged.occurred,
@@ -188,11 +189,11 @@ def _comparable_draws(target: Any, result: Result) -> PyTree:
 
 
 def _convergence(draws: PyTree, diverged: Array) -> Problem:
-    table = summary(draws)
+    table, diverged = on_host((summary(draws), diverged))
     rhat, ess = np.max(table.rhat), np.min([table.ess_bulk, table.ess_tail])
-    share, moved = np.mean(diverged), np.any(np.asarray(table.sd) > 0)
+    share, moved = np.mean(diverged), np.any(table.sd > 0)
     return doubtful(
-        not (moved and rhat < _MOST_NUTS_RHAT and ess >= MIN_ESS and share < _MOST_NUTS_DIVERGENCE),
+        ~(moved & (rhat < _MOST_NUTS_RHAT) & (ess >= MIN_ESS) & (share < _MOST_NUTS_DIVERGENCE)),
         "NUTS itself did not converge (R-hat {rhat:.2f}, ESS {ess:.0f}, {share:.1%} divergent), so "
         "the comparison says nothing about the draws. Give it more with num_warmup and num_draws, "
         "declare bounds as constraints, or reparameterise.",
@@ -202,32 +203,34 @@ def _convergence(draws: PyTree, diverged: Array) -> Problem:
     )
 
 
-@tuned_jit(static_argnums=2)
-def _compare(ours: PyTree, theirs: PyTree, num_groups: int) -> tuple[Array, ...]:
-    return map_stacked(lambda a, b: _compare_quantity(a, b, num_groups), stack(ours), stack(theirs))
+@np.errstate(all="ignore")
+def _compare(ours: PyTree, theirs: PyTree, num_groups: int) -> tuple[Any, ...]:
+    """On NumPy, which takes far less time than NUTS did."""
+    compare = functools.partial(_compare_quantity, num_groups=num_groups)
+    return map_rows(compare, stack(on_host(ours)), stack(on_host(theirs)))
 
 
-def _compare_quantity(ours: Array, theirs: Array, num_groups: int) -> tuple[Array, ...]:
+def _compare_quantity(ours: Any, theirs: Any, num_groups: int) -> tuple[Any, ...]:
     """Each statistic is the mean of a function of the draws, with its variance pooled over both."""
     origin = theirs[0, 0]
     ours, theirs = ours - origin, theirs - origin
-    ordered = sort(jnp.concatenate([ours.ravel(), theirs.ravel()]))
+    ordered = sort(np.concatenate([ours.ravel(), theirs.ravel()]))
     unit = ordered[-1] - ordered[0]
 
-    def functions(draws: Array) -> Array:
+    def functions(draws: Any) -> Any:
         above = [draws > quantile(ordered, probability) for probability in _PROBABILITIES]
-        return jnp.stack([draws / unit, ((draws - ordered.mean()) / unit) ** 2, *above])
+        return np.stack([draws / unit, ((draws - ordered.mean()) / unit) ** 2, *above])
 
-    def our_ess(values: Array) -> Array:
+    def our_ess(values: Any) -> Any:
         return mean_ess(values) / design_effect(values, num_groups)
 
-    def score(first: Array, second: Array) -> Array:
-        variance = jnp.concatenate([first.ravel(), second.ravel()]).var()
-        error = jnp.sqrt(variance * (1 / our_ess(first) + 1 / mean_ess(second)))
-        return jnp.where(variance == 0, 0, (first.mean() - second.mean()) / error)
+    def score(first: Any, second: Any) -> Any:
+        variance = np.concatenate([first.ravel(), second.ravel()]).var()
+        error = np.sqrt(variance * (1 / our_ess(first) + 1 / mean_ess(second)))
+        return np.where(variance == 0, 0, (first.mean() - second.mean()) / error)
 
     # Such as the diagonal of a correlation matrix, which varies only by rounding.
-    is_constant = unit <= 16 * np.finfo(ordered.dtype).eps * jnp.abs(origin)
-    z = jnp.where(is_constant, 0, jax.vmap(score)(functions(ours), functions(theirs)))
+    is_constant = unit <= 16 * np.finfo(ordered.dtype).eps * np.abs(origin)
+    z = np.where(is_constant, 0, map_rows(score, functions(ours), functions(theirs)))
     moments = (ours.mean() + origin, ours.std(), theirs.mean() + origin, theirs.std())
-    return *moments, z, jnp.where(is_constant, ours.size, our_ess(ours))
+    return *moments, z, np.where(is_constant, ours.size, our_ess(ours))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from jaxsample import random
 from jaxsample._core.distributions import as_distribution, is_distribution
 from jaxsample._core.tracing.jaxprs import TRACING
 from jaxsample._core.xla.jitted import broadcasting
@@ -47,8 +48,8 @@ def run_nuts(
         return mcmc.get_samples(), mcmc.get_extra_fields()["diverging"]
 
     # One program for all chains; called chain by chain, NumPyro compiles for each.
-    draws, diverged = jax.jit(lambda keys: jax.lax.map(one_chain, keys))(
-        jax.random.split(key, num_chains)
+    draws, diverged = jax.jit(lambda key: jax.lax.map(one_chain, random.split(key, num_chains)))(
+        key
     )
     if isinstance(target, Target):
         return {name: draws[name] for name in target.source.sites.latent}, diverged

@@ -1,6 +1,5 @@
 """The compiled parts of a run. Bounds, lengths and thinning are traced, so they compile nothing."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,25 +8,21 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxsample import random
 from jaxsample._core.arguments import is_concrete
 from jaxsample._core.distributions import example_key
-from jaxsample._core.numerics.namespace import cond, namespace_of, on_host
+from jaxsample._core.numerics.namespace import cond, on_host
 from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.platform import is_eager
-from jaxsample._core.report.problems import Problem, invalid, unless
+from jaxsample._core.report.problems import Problem, invalid
 from jaxsample._core.struct import Struct
-from jaxsample._core.tracing.functions import TracedFunction, traced_functions
-from jaxsample._core.trees import any_of
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.batch_last import suits_plain_loops
 from jaxsample._core.xla.fusion import only_if
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._driver.draw_buffer import DrawBuffer, DrawTransform, Sizes
 from jaxsample.mcmc._driver.split import devices_of
-from jaxsample.mcmc._driver.starts import NUM_TRIES, scatter
 from jaxsample.mcmc._driver.steps import Steps
 from jaxsample.mcmc._kernel import Kernel, LogDensity
-from jaxsample.targets._indices import stray_indices
 
 # Shares of warm-up at which the chains' progress is reviewed, and stragglers are restarted.
 _REVIEW_SHARES = (0.15, 0.22, 0.29, 0.36, 0.43, 0.5)
@@ -67,80 +62,13 @@ def as_counts(*counts: Any) -> Any:
     return (np if is_concrete(counts) else jnp).array(counts, np.int32)
 
 
-def start(
-    key: Array,
-    kernel: Kernel,
-    target: LogDensity,
-    to_values: TracedFunction,
-    centre: PyTree,
-    starts: PyTree,
-    num_chains: int,
-) -> tuple[Chains, tuple[Array, Array], tuple[Problem, ...]]:
-    """The first chains, the keys for warm-up and for the draws, and what is wrong so far.
-
-    Called as it is, it works all but the state out on NumPy.
-    """
-    first_state = functools.partial(_first_state, key, kernel, target, to_values, centre, starts)
-    state, keys, strays = first_state(num_chains, redraws=not is_eager())
-    if is_eager():
-        if starts is None and np.any(on_host(state.log_density) == -np.inf):
-            state, keys, strays = first_state(num_chains, redraws=True)
-        state, kernel = on_host((state, kernel))
-    xp = namespace_of(state.log_density)
-    with np.errstate(all="ignore"):
-        tuning, own_checks = kernel.init_tuning(state), kernel.check(state)
-    zeros = xp.zeros_like(state.log_density)
-    totals = (zeros, zeros.astype(np.int32), _zero_tallies(kernel, target, state, tuning))
-    chains = Chains(state, tuning, state.position, state.log_density, *totals)
-    lacking = xp.sum(state.log_density == -np.inf)
-    if starts is None:
-        message = (
-            f"No start with a finite log density was found in {NUM_TRIES} tries around init. "
-            "Give an init inside the support, declare bounds with constraints=, and look for NaN "
-            "in the data."
-        )
-    else:
-        message = "The log density is -inf or NaN at {count} of the starts. Move them inside it."
-    checks = (*strays, invalid(lacking > 0, message, count=lacking), *own_checks)
-    return *_placed(kernel, chains), *devices_of(kernel).replicate((keys, checks))
-
-
-compiled_start = tuned_jit(static_argnames="num_chains")(start)
-
-
-@tuned_jit(static_argnames=("num_chains", "redraws"))
-def _first_state(
-    key: Array,
-    kernel: Kernel,
-    target: LogDensity,
-    to_values: TracedFunction,
-    centre: PyTree,
-    starts: PyTree,
-    num_chains: int,
-    redraws: bool,
-) -> tuple[Any, tuple[Array, Array], tuple[Problem, ...]]:
-    start_key, warmup_key, draw_key = random.split(key, 3)
-    if starts is None:
-        state = scatter(start_key, kernel, target, centre, num_chains, redraws)
-    else:
-        state = kernel.init(target, starts)
-    first = jax.tree.map(lambda leaf: leaf[..., 0], state.position)
-    strays = stray_indices(traced_functions(target)[0], first)
-    # A model's deterministic sites may have indices of their own.
-    if len(jax.tree.leaves(to_values.output)) > len(jax.tree.leaves(first)):
-        strays += unless(
-            any_of([np.False_, *(x.occurred for x in strays)]), stray_indices(to_values, first)
-        )
-    return state, (warmup_key, draw_key), strays
-
-
 @tuned_jit()
 def _move(kernel: Kernel, noise: PyTree, target: LogDensity, state: Any, tuning: Any) -> Any:
     """Jitted so that it is traced once for all its uses."""
     return kernel.move(noise, target, state, tuning)
 
 
-def _shapes_of_step(kernel: Kernel, target: LogDensity, state: Any, tuning: Any) -> tuple[Any, Any]:
+def shapes_of_step(kernel: Kernel, target: LogDensity, state: Any, tuning: Any) -> tuple[Any, Any]:
     """Of the state and the info that a step gives."""
 
     def one_step(key: Array, state: Any, tuning: Any) -> Any:
@@ -149,20 +77,13 @@ def _shapes_of_step(kernel: Kernel, target: LogDensity, state: Any, tuning: Any)
     return jax.eval_shape(one_step, example_key(), state, tuning)
 
 
-def _zero_tallies(kernel: Kernel, target: LogDensity, state: Any, tuning: Any) -> PyTree:
-    if type(kernel).tally is Kernel.tally:
-        return None
-    tallies = jax.eval_shape(kernel.tally, *_shapes_of_step(kernel, target, state, tuning))
-    return jax.tree.map(jnp.zeros_like, tallies)
-
-
 def _suits_plain_loops(
     key: Array, kernel: Kernel, target: LogDensity, chains: Chains, *_: Any
 ) -> bool:
     return suits_plain_loops((kernel, target), chains.acceptance.size // devices_of(kernel).count)
 
 
-def _placed(kernel: Kernel, chains: Chains, *others: PyTree) -> Any:
+def placed(kernel: Kernel, chains: Chains, *others: PyTree) -> Any:
     """On the same devices after every program, so that the next does not compile again."""
     return devices_of(kernel).split_where(chains.acceptance.size, (chains, *others))
 
@@ -184,7 +105,7 @@ def warm_up(
         tuning = kernel.adapt(chains.tuning, state, info, progress_after(step, num_warmup))
         return reviewed_if_due(kernel, chains.replace(state=state, tuning=tuning), step, num_warmup)
 
-    return _placed(kernel, Steps(key, kernel, chains.state, start, stop).run(take_step, chains))[0]
+    return placed(kernel, Steps(key, kernel, chains.state, start, stop).run(take_step, chains))[0]
 
 
 def progress_after(step: Any, num_warmup: Any) -> Any:
@@ -216,7 +137,7 @@ def empty_segment(kernel: Kernel, target: LogDensity, chains: Chains, num_draws:
     """Room for `num_draws` positions and their statistics, with the draw axis first."""
     shapes = chains.state.position, _shapes_of_stats(kernel, target, chains)
     store = jax.tree.map(lambda leaf: jnp.zeros((num_draws, *leaf.shape), leaf.dtype), shapes)
-    return _placed(kernel, chains, store)[1]
+    return placed(kernel, chains, store)[1]
 
 
 @tuned_jit()
@@ -224,7 +145,7 @@ def empty_buffer(
     kernel: Kernel, target: LogDensity, transform: DrawTransform, chains: Chains, sizes: Sizes
 ) -> DrawBuffer:
     stats = _shapes_of_stats(kernel, target, chains)
-    return _placed(
+    return placed(
         kernel, chains, DrawBuffer.empty(*transform(chains.state.position), stats, sizes)
     )[1]
 
@@ -248,8 +169,8 @@ def draw(
     With a `transform`, the store is a `DrawBuffer`.
 
     Args:
-        num_warmup: for HMC whose metric is refitted on the host, which has no other program. Its
-            `learn` follows each step of a warm-up of this length, and 0 stands for sampling.
+        num_warmup: only from `StagesWithHost`, which warms up with this program too. Unless it is
+            0, `HMC.learn` follows each step, as in a warm-up of this length.
     """
 
     def move(step: Array, noise: PyTree, carry: tuple[Any, ...]) -> tuple[Any, PyTree]:
@@ -257,9 +178,7 @@ def draw(
         state, info = _move(kernel, noise, target, state, tuning)
         if num_warmup is not None:
             progress = progress_after(step, num_warmup)
-            tuning = only_if(
-                num_warmup > 0, lambda x: kernel.learn(x, state, info, progress), tuning
-            )
+            tuning = only_if(num_warmup > 0, kernel.learn, tuning, state, info, progress)
         if info.diverged is not None:
             divergences += info.diverged
         acceptance += info.acceptance.astype(acceptance.dtype)
@@ -277,7 +196,7 @@ def draw(
         carry, store = steps.keep_rows(move, carry, store, offset, thin)
     else:
         carry, store = steps.keep(move, carry, write, store, offset, thin)
-    return _placed(kernel, chains.replace(**dict(zip(_CARRIED, carry, strict=True))), store)
+    return placed(kernel, chains.replace(**dict(zip(_CARRIED, carry, strict=True))), store)
 
 
 def constrain_draws(
@@ -321,4 +240,4 @@ def _stats(state: Any, info: Any) -> dict[str, Array]:
 
 
 def _shapes_of_stats(kernel: Kernel, target: LogDensity, chains: Chains) -> dict[str, Any]:
-    return jax.eval_shape(_stats, *_shapes_of_step(kernel, target, chains.state, chains.tuning))
+    return jax.eval_shape(_stats, *shapes_of_step(kernel, target, chains.state, chains.tuning))

@@ -21,14 +21,13 @@ from jaxsample._core.report.problems import (
     raise_if_invalid,
     unless,
 )
-from jaxsample._core.trees import cast_like
 from jaxsample._core.xla.precompile import precompile
 from jaxsample.mcmc._checks.tails import cut_angles, heavy_tails
-from jaxsample.mcmc._checks.verdict import Verdict, judge_run, last_draws
-from jaxsample.mcmc._driver import programs
+from jaxsample.mcmc._checks.verdict import Verdict, judge_run
 from jaxsample.mcmc._driver.job import Job
-from jaxsample.mcmc._driver.programs import Chains, Functions, as_counts
+from jaxsample.mcmc._driver.programs import Chains, Functions
 from jaxsample.mcmc._driver.split import split_over
+from jaxsample.mcmc._driver.stages import Stages, StagesWithHost
 from jaxsample.mcmc._driver.stores import DeviceStore, Store, store_kind
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._tuning.far_tails import FarTails, far_tails
@@ -112,6 +111,7 @@ class Driver:
         kernel = split_over(job.devices, job.kernel)
         functions = Functions(kernel, job.log_density, job.target.to_values, job.judged)
         self._key, self._functions = job.devices.replicate((key, functions))
+        self._stages = (StagesWithHost if job.is_refitted_on_host else Stages)(job, self._functions)
 
     def carry_out(self, plan: RunPlan, state: RunState | None = None) -> Outcome:
         """Go on from `state` to the plan's lengths. Another length of warm-up starts it again."""
@@ -185,65 +185,24 @@ class Driver:
         )
 
     def _first_state(self, plan: RunPlan) -> RunState:
-        job, (kernel, target, to_values, _) = self.job, self._functions
-        centre = job.devices.replicate(job.target.centre)
-        start = programs.start if job.is_refitted_on_host else programs.compiled_start
-        chains, keys, checks = start(
-            self._key, kernel, target, to_values, centre, job.starts, num_chains=job.num_chains
-        )
+        store = self._store_kind(self.job, self._functions, plan.num_draws)
+        chains, keys, checks = self._stages.start(self._key, store)
         starts = named_leaves(chains.anchor).items()
         integers = {name: leaf for name, leaf in starts if leaf.dtype.kind != "f"}
-        store = self._store_kind(job, self._functions, plan.num_draws)
         return RunState(plan, Start(*keys, checks, integers), chains, store)
 
     def _warm_up(self, state: RunState, start: int, stop: int) -> Array:
         """Like `_draw`, it returns an array to wait for."""
-        key, (kernel, target, *_) = state.start.warmup_key, self._functions
-        if self.job.is_refitted_on_host:
-            self._warm_up_with_host(state, start, stop)
-        else:
-            counts = as_counts(start, stop, state.plan.num_warmup)
-            state.chains = programs.warm_up(key, kernel, target, state.chains, *counts)
+        key, counts = state.start.warmup_key, (start, stop, state.plan.num_warmup)
+        state.chains = self._stages.warm_up(key, state.chains, state.store, *counts)
         state.warmup_steps = stop
         return state.chains.state.log_density
 
-    def _warm_up_with_host(self, state: RunState, start: int, stop: int) -> None:
-        """The program for the draws takes the steps. It pauses for NumPy to refit or review."""
-        key, kernel, store = state.start.warmup_key, self._functions.kernel, state.store
-        num_warmup, chains = np.int32(state.plan.num_warmup), on_host(state.chains)
-        reviews = programs.review_steps(num_warmup) + 1
-        store.make_room(chains, state.plan.num_draws)
-        while start < stop:
-            due = start + chains.tuning.steps_to_refit(start / num_warmup)
-            end = int(min(stop, due, *reviews[reviews > start]))
-            # With so much thinning, nothing is stored.
-            counts = as_counts(start, end, start, end - start + 1, num_warmup)
-            moved = on_host(self._take_steps(key, chains, store, counts))
-            last = np.int32(end - 1)
-            with np.errstate(all="ignore"):
-                tuning = moved.tuning.refit_if_due(programs.progress_after(last, num_warmup))
-                chains = chains.replace(state=moved.state, tuning=cast_like(tuning, moved.tuning))
-                chains = programs.reviewed_if_due(kernel, chains, last, num_warmup)
-            state.chains, start = chains, end
-        if not isinstance(store, DeviceStore):
-            # Running sums take their origin from the chains, so they are made again after warm-up.
-            store.buffer = None
-
     def _draw(self, state: RunState, start: int, stop: int) -> Array:
-        counts = [start, stop, state.store.offset * self._thin, self._thin]
-        if self.job.is_refitted_on_host:
-            counts.append(0)
-        key = state.start.draw_key
-        state.chains = self._take_steps(key, state.chains, state.store, as_counts(*counts))
+        counts = start, stop, state.store.offset * self._thin, self._thin
+        state.chains = self._stages.draw(state.start.draw_key, state.chains, state.store, *counts)
         state.draw_steps = stop
         return state.chains.acceptance
-
-    def _take_steps(self, key: Array, chains: Chains, store: Store, counts: Array) -> Chains:
-        kernel, target, *_ = self._functions
-        chains, store.buffer = programs.draw(
-            key, kernel, target, chains, store.buffer, store.transform, *counts
-        )
-        return chains
 
     def _outcome(self, state: RunState) -> Outcome:
         job, target = self.job, self.job.target
@@ -269,10 +228,8 @@ class Driver:
 
     def _sample(self, chains: Chains, history: PyTree) -> Sample:
         """What the checks read, on the host if they run there."""
-        job = self.job
-        # Only our own kernel's state is known to work on NumPy.
-        ends = last_draws(on_host(chains.state) if job.is_refitted_on_host else chains.state)
-        return Sample(*ends, chains.anchor, on_host(history) if job.is_judged_on_host else history)
+        draws = on_host(history) if self.job.is_judged_on_host else history
+        return Sample(*self._stages.ends(chains), chains.anchor, draws)
 
     def _judge(self, state: RunState, sample: Sample) -> Verdict:
         return judge_run(
@@ -291,7 +248,7 @@ class Driver:
 
         def call_programs() -> None:
             state = self._first_state(plan)
-            if plan.num_warmup and not job.is_refitted_on_host:
+            if plan.num_warmup:
                 self._warm_up(state, 0, 0)
             # The other stores need real values between their programs.
             if isinstance(store := state.store, DeviceStore):

@@ -1,4 +1,4 @@
-"""Where chains start."""
+"""Where chains start, and what is wrong there."""
 
 from typing import Any
 
@@ -9,26 +9,97 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
-from jaxsample._core.trees import dimension_of, tree_where
+from jaxsample._core.numerics.namespace import namespace_of
+from jaxsample._core.report.problems import Problem, invalid, unless
+from jaxsample._core.tracing.functions import traced_functions
+from jaxsample._core.trees import any_of, dimension_of, tree_where
+from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._checks.superchains import count_starts
+from jaxsample.mcmc._driver.programs import Chains, Functions, placed, shapes_of_step
+from jaxsample.mcmc._driver.split import devices_of
 from jaxsample.mcmc._flat import Layout, flatten
 from jaxsample.mcmc._kernel import Kernel, LogDensity
 from jaxsample.mcmc._tuning.stragglers import copy_chain
+from jaxsample.targets._indices import stray_indices
 
 # Each try's radius: first the usual one, then ever smaller and larger ones, then `init` itself.
 _RADII = np.array(
     [2.0] * 8 + [r for k in range(1, 25) for r in (2 * 0.5**k, 2.0, 2 * 1.3**k)] + [0.0]
 )
-NUM_TRIES = len(_RADII)
+_NUM_TRIES = len(_RADII)
+
+# The first chains, the keys for warm-up and for the draws, and what is wrong so far.
+Beginning = tuple[Chains, tuple[Array, Array], tuple[Problem, ...]]
 
 
-def scatter(
+@tuned_jit(static_argnames="num_chains")
+def start(
+    key: Array, functions: Functions, centre: PyTree, starts: PyTree, num_chains: int
+) -> Beginning:
+    kernel, target, *_ = functions
+    state, keys, strays = first_state(key, functions, centre, starts, num_chains)
+    checks = (*strays, *checks_of(kernel, state, is_scattered=starts is None))
+    (chains,) = placed(kernel, first_chains(kernel, target, state))
+    return chains, *devices_of(kernel).replicate((keys, checks))
+
+
+@tuned_jit(static_argnames=("num_chains", "is_blank"))
+def first_state(
+    key: Array,
+    functions: Functions,
+    centre: PyTree,
+    starts: PyTree,
+    num_chains: int,
+    is_blank: bool = False,
+) -> tuple[Any, tuple[Array, Array], tuple[Problem, ...]]:
+    """With the keys, and any stray indices. One that `is_blank` has -inf for every log density."""
+    kernel, target, to_values, _ = functions
+    (log_density,) = traced_functions(target)
+    start_key, warmup_key, draw_key = random.split(key, 3)
+    if is_blank:
+        target = lambda _: jnp.full((), -np.inf, log_density.output.dtype)  # noqa: E731
+    if starts is None:
+        state = _scatter(start_key, kernel, target, centre, num_chains, redraws=not is_blank)
+    else:
+        state = kernel.init(target, starts)
+    first = jax.tree.map(lambda leaf: leaf[..., 0], state.position)
+    strays = stray_indices(log_density, first)
+    # A model's deterministic sites may have indices of their own.
+    if len(jax.tree.leaves(to_values.output)) > len(jax.tree.leaves(first)):
+        strays += unless(
+            any_of([np.False_, *(x.occurred for x in strays)]), stray_indices(to_values, first)
+        )
+    return state, (warmup_key, draw_key), strays
+
+
+@np.errstate(all="ignore")
+def first_chains(kernel: Kernel, target: LogDensity, state: Any) -> Chains:
+    """It runs on NumPy too, as `checks_of` does."""
+    tuning, tallies = kernel.init_tuning(state), None
+    if type(kernel).tally is not Kernel.tally:
+        shapes = jax.eval_shape(kernel.tally, *shapes_of_step(kernel, target, state, tuning))
+        tallies = jax.tree.map(jnp.zeros_like, shapes)
+    zeros = namespace_of(state.log_density).zeros_like(state.log_density)
+    totals = zeros, zeros.astype(np.int32), tallies
+    return Chains(state, tuning, state.position, state.log_density, *totals)
+
+
+@np.errstate(all="ignore")
+def checks_of(kernel: Kernel, state: Any, is_scattered: bool) -> tuple[Problem, ...]:
+    lacking = (state.log_density == -np.inf).sum()
+    message = (
+        f"No start with a finite log density was found in {_NUM_TRIES} tries around init. Give an "
+        "init inside the support, declare bounds with constraints=, and look for NaN in the data."
+        if is_scattered
+        else "The log density is -inf or NaN at {count} of the starts. Move them inside it."
+    )
+    return invalid(lacking > 0, message, count=lacking), *kernel.check(state)
+
+
+def _scatter(
     key: Array, kernel: Kernel, target: LogDensity, centre: PyTree, num_chains: int, redraws: bool
 ) -> Any:
-    """The kernel's state at starts around `centre`, redrawn where the density is zero or NaN.
-
-    Without `redraws`, it is the first try alone, which compiles sooner.
-    """
+    """The state at starts around `centre`. It `redraws` them where the density is zero or NaN."""
     is_lone = kernel.num_groups(dimension_of(centre), num_chains) == num_chains
     num_starts = count_starts(num_chains) if is_lone else num_chains
     leaves, structure = jax.tree.flatten(centre)
@@ -65,7 +136,7 @@ def scatter(
         return state_at(first)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(state_at, first))
     _, lacking, state = lax.while_loop(
-        lambda search: (search[0] < NUM_TRIES) & search[1].any(),
+        lambda search: (search[0] < _NUM_TRIES) & search[1].any(),
         redraw,
         (first, jnp.ones(num_chains, bool), blank),
     )

@@ -4,6 +4,7 @@ The compiled loop writes into a store's `buffer`. A lap is as many draws as that
 `flush` then takes them out.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.numerics.namespace import namespace_of, on_device
+from jaxsample._core.numerics.namespace import namespace_of, on_device, on_host
 from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.platform import is_eager, on_cpu
 from jaxsample._core.report.problems import Problem
@@ -39,10 +40,7 @@ class DeviceStore:
     def __init__(self, job: Job, functions: Functions, num_draws: int) -> None:
         self._job, self._functions, self._size = job, functions, num_draws
         is_small = job.num_chains * num_draws * job.bytes_per_draw <= _MOST_BYTES_ON_HOST
-        is_on_host = is_small and job.is_judged_on_host and job.judged is None and on_cpu()
-        self._constrain = (
-            programs.constrain_draws if is_on_host else programs.compiled_constrain_draws
-        )
+        self._is_on_host = is_small and job.is_judged_on_host and job.judged is None and on_cpu()
         self.buffer: Any = None
         self._segments: list[tuple[PyTree, dict[str, Array]]] = []
 
@@ -58,13 +56,17 @@ class DeviceStore:
     def make_room(self, chains: Chains, num_draws: int) -> None:
         if self.buffer is None:
             kernel, target, *_ = self._functions
-            self.buffer = programs.empty_segment(kernel, target, chains, num_draws=self._size)
+            empty = functools.partial(programs.empty_segment, kernel, target, num_draws=self._size)
+            self.buffer = (
+                on_host(jax.eval_shape(empty, chains)) if self._is_on_host else empty(chains)
+            )
 
     def flush(self, chains: Chains, num_drawn: int) -> None:
         to_values, devices = self._functions.to_values, self._job.devices
-        draws, stats, self._anchor, self._pole = self._constrain(
-            to_values, self.buffer, chains, devices
+        constrain = (
+            programs.constrain_draws if self._is_on_host else programs.compiled_constrain_draws
         )
+        draws, stats, self._anchor, self._pole = constrain(to_values, self.buffer, chains, devices)
         self._segments.append((draws, stats))
         self._beside = chains.acceptance
         self.buffer = None

@@ -68,13 +68,7 @@ class HMC(Kernel):
         return 160 * min(max(32 // num_chains, 1), 4)
 
     def init(self, target: LogDensity, positions: PyTree) -> HMCState:
-        try:
-            log_density, gradient = _value_and_gradient(target, positions)
-        except NOT_DIFFERENTIABLE as error:
-            raise TypeError(
-                f"HMC needs the target's gradient, and JAX cannot take it: {error}\n"
-                f"Replace while_loop by scan, or give a callback a custom_vjp. {_NO_GRADIENT_FIX}"
-            ) from error
+        log_density, gradient = _value_and_gradient(target, positions)
         return HMCState(flatten(positions), log_density, Layout.of(positions), gradient)
 
     def rescale(
@@ -170,7 +164,13 @@ class HMC(Kernel):
 def _value_and_gradient(
     target: LogDensity, positions: PyTree
 ) -> tuple[Float[Array, " chain"], Matrix]:
-    log_density, gradient = BatchedTarget.of(target).value_and_grad(positions)
+    try:
+        log_density, gradient = BatchedTarget.of(target).value_and_grad(positions)
+    except NOT_DIFFERENTIABLE as error:
+        raise TypeError(
+            f"HMC needs the target's gradient, and JAX cannot take it: {error}\n"
+            f"Replace while_loop by scan, or give a callback a custom_vjp. {_NO_GRADIENT_FIX}"
+        ) from error
     return log_density, flatten(gradient)
 
 

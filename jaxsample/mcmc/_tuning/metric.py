@@ -160,7 +160,7 @@ class LowRankMetric(Metric):
             draws=matmul(basis.T, evidence.draws), gradients=matmul(basis.T, evidence.gradients)
         )
         inner: Any = identity_metric("dense", basis.shape[1], basis.dtype, xp)
-        inner = repeat(3, lambda metric: metric.refit(projected), inner)
+        inner = repeat(3, lambda _, metric: metric.refit(projected), inner)
         rotation, stretch, _ = xp.linalg.svd(inner.scale[:, None] * inner.mixing)
         worthwhile = xp.abs(xp.log(stretch)) > math.log(_WORTHWHILE_STRETCH)
         return type(self)(axes.scale, matmul(basis, rotation), xp.where(worthwhile, stretch, 1))

@@ -84,7 +84,7 @@ class TrajectoryTuning(Struct):
         """Find the widest direction of centred, whitened draws by power iteration."""
         xp = namespace_of(whitened)
 
-        def power_step(direction: Array) -> Array:
+        def power_step(_: Array, direction: Array) -> Array:
             direction = matmul(whitened, matmul(direction, whitened))
             return direction / xp.linalg.norm(direction)
 
