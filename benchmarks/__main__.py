@@ -16,6 +16,7 @@ from benchmarks import (
     noise,
     robots,
     sweeps,
+    workarounds,
 )
 from benchmarks.harness import print_setting
 
@@ -46,6 +47,7 @@ SUITES = {
     "checkpoints": long_runs.checkpoints,
     "processes": devices.processes,
     "cores": devices.cores,
+    "workarounds": workarounds.run,
 }
 
 

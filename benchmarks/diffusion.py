@@ -41,18 +41,18 @@ def run() -> None:
     print_header(
         "Samples", "jaxsample, ms", "Compile, s", "Peers, ms", "Ten times as many, s", "MB"
     )
-    contenders = {"ours": _ours(10**5), "NumPy": _numpy(10**5), "JAX": _plain(10**5)}
+    contenders = {"ours": ours(10**5), "NumPy": _numpy(10**5), "JAX": _plain(10**5)}
     timings = race(contenders, _check, rounds=3)
     seconds, megabytes = in_new_process(measure, 10**6)
     print_row("100,000", *beside(timings), f"{seconds:.1f}", f"{megabytes:,.0f}")
 
 
 def measure(size: int) -> tuple[float, float]:
-    timed(_ours(size), 0)
-    return timed(_ours(size), 1)[1], peak_megabytes()
+    timed(ours(size), 0)
+    return timed(ours(size), 1)[1], peak_megabytes()
 
 
-def _ours(size: int) -> Callable[[int], Any]:
+def ours(size: int) -> Callable[[int], Any]:
     denoiser = mixture.exact_denoiser(SCHEDULE)
     options = {"schedule": SCHEDULE, "solver": js.diffusion.DDPM(), "progress": False}
     return lambda seed: js.diffusion.sample(jax.random.key(seed), denoiser, 2, size, **options)

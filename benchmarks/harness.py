@@ -43,12 +43,14 @@ def race(
     rounds: int = 7,
     burst_seconds: float = 0.0,
     every_round: bool = False,
+    wakes: bool = False,
 ) -> dict[str, Timing]:
     """Time functions of a seed in turn, round after round, and check every output.
 
     In each round, a function is called with new seeds until `burst_seconds` have passed. A very
     short job would otherwise be timed in the cold caches that the one before it left. Unless
-    `every_round` is set, a slow contender sits out the later rounds.
+    `every_round` is set, a slow contender sits out the later rounds. With `wakes`, an untimed call
+    comes first, as a GPU that has idled through a check takes milliseconds to wake.
     """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
@@ -56,6 +58,8 @@ def race(
             timed_runs = seconds[name][1:]
             if not every_round and len(timed_runs) >= 3 and sum(timed_runs) > _ENOUGH_SECONDS:
                 continue
+            if wakes:
+                timed(function, 0)
             outputs, began = [], time.perf_counter()
             while not outputs or time.perf_counter() - began < burst_seconds:
                 output, elapsed = timed(function, len(seconds[name]))

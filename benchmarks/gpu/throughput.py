@@ -129,7 +129,7 @@ def _row(
 ) -> tuple[str, ...]:
     times = {
         name: 1e3 * timing.seconds / calls / (_NUMPY_SHARE if name == "NumPy" else 1)
-        for name, timing in race(contenders, check, rounds).items()
+        for name, timing in race(contenders, check, rounds, wakes=True).items()
     }
     ours = times.pop("ours")
     own = f"{ours:.3g}"

@@ -4,13 +4,16 @@ Tokens rank by logit, and among equals by lower index. Each filter keeps a prefi
 so the kept set is described by its last token.
 """
 
+import functools
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import Shape
+from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import fault_if
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._arguments import Rule, as_row_setting, to_int32, to_rows
@@ -91,10 +94,22 @@ class Filters(Struct):
 
 def as_filters(batch: Shape, dtype: np.dtype, *values: Any) -> Filters:
     """Check temperature, top-k, top-p and min-p, in that order."""
+    are_plain = all(type(value) in (int, float) for value in values)
+    is_kept = are_plain and is_eager() and jax.sharding.get_abstract_mesh().empty
+    return (_on_device if is_kept else _checked)(batch, dtype, *values)
+
+
+def _checked(batch: Shape, dtype: np.dtype, *values: Any) -> Filters:
     pairs = zip(_RULES.items(), values, strict=True)
     return Filters(
         *(as_row_setting(name, value, rule, batch, dtype) for (name, rule), value in pairs)
     )
+
+
+@functools.lru_cache(16, typed=True)
+def _on_device(batch: Shape, dtype: np.dtype, *values: float) -> Filters:
+    """Sending four arrays to a GPU takes several times as long as drawing the tokens."""
+    return jax.device_put(_checked(batch, dtype, *values))
 
 
 class Cutoff(Struct):

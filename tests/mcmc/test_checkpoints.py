@@ -14,7 +14,7 @@ from scipy import special
 import jaxsample as js
 from jaxsample._core import loop
 from jaxsample._core.storage import checkpoint
-from jaxsample.mcmc._driver import lengths, programs
+from jaxsample.mcmc._driver import lengths
 from jaxsample.mcmc._driver.run import Driver
 from tests.hard_targets import far_modes, wide
 from tests.helpers import KEY, assert_mean, assert_moments
@@ -76,8 +76,8 @@ def press_ctrl_c(monkeypatch, stage, calls):
 
 def test_a_finished_run_is_read_back_without_a_step_or_a_write(finished, unbroken, monkeypatch):
     before = contents(finished)
-    monkeypatch.setattr(programs, "warm_up", None)
-    monkeypatch.setattr(programs, "draw", None)
+    monkeypatch.setattr(Driver, "_warm_up", None)
+    monkeypatch.setattr(Driver, "_draw", None)
     assert_same(by_hmc(finished), unbroken)
     assert contents(finished) == before
     np.testing.assert_array_equal(js.mcmc.read_draws(finished)["x"], unbroken.draws)

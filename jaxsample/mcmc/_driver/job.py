@@ -16,7 +16,7 @@ from jaxsample._core.report.names import named_leaves
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import count_rows, dimension_of, num_bytes
-from jaxsample.diagnostics._screen import screened_per_chain
+from jaxsample.diagnostics._screen import SCREENED_DRAWS, screened_per_chain
 from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._checks.superchains import count_starts
 from jaxsample.mcmc._driver.split import split_over
@@ -107,7 +107,9 @@ class Job(Struct):
         """Whether the verdict runs on NumPy, which ends sooner than compiling it would."""
         num_screened = self.num_chains * screened_per_chain(self.num_chains)
         is_small = num_screened * dimension_of(self.judged_shapes) <= _MOST_JUDGED_ON_HOST
-        return is_small and is_eager() and self.devices.mesh is None
+        # Beside an accelerator, NumPy would take longer over very many chains than they took.
+        is_quick = on_cpu() or num_screened <= 2 * SCREENED_DRAWS
+        return is_small and is_quick and is_eager() and self.devices.mesh is None
 
     @property
     def is_refitted_on_host(self) -> bool:
