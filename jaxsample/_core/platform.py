@@ -12,6 +12,11 @@ def is_eager() -> bool:
     return bool(get_opaque_trace_state() == _NO_TRANSFORMATION)
 
 
+def may_keep_arrays() -> bool:
+    """Whether what is made now suits a later call too: it is not traced, nor tied to a mesh."""
+    return is_eager() and jax.sharding.get_abstract_mesh().empty
+
+
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 

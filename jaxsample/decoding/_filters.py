@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import Shape
-from jaxsample._core.platform import is_eager
+from jaxsample._core.platform import may_keep_arrays
 from jaxsample._core.report.problems import fault_if
 from jaxsample._core.struct import Struct
 from jaxsample.decoding._arguments import Rule, as_row_setting, to_int32, to_rows
@@ -95,8 +95,7 @@ class Filters(Struct):
 def as_filters(batch: Shape, dtype: np.dtype, *values: Any) -> Filters:
     """Check temperature, top-k, top-p and min-p, in that order."""
     are_plain = all(type(value) in (int, float) for value in values)
-    is_kept = are_plain and is_eager() and jax.sharding.get_abstract_mesh().empty
-    return (_on_device if is_kept else _checked)(batch, dtype, *values)
+    return (_on_device if are_plain and may_keep_arrays() else _checked)(batch, dtype, *values)
 
 
 def _checked(batch: Shape, dtype: np.dtype, *values: Any) -> Filters:

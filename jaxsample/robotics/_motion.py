@@ -1,6 +1,7 @@
 """Motion models: how one control and a few normal numbers change one pose."""
 
-from typing import ClassVar
+import functools
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real, as_setting, is_finite, require
 from jaxsample._core.numerics.elementary import safe_sqrt, sinc, wrap
+from jaxsample._core.platform import may_keep_arrays
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction, trace_function
+from jaxsample._core.trees import shapes_of
 
 Change = tuple[Array, Array, Array]
 
@@ -133,19 +136,34 @@ class OdometryMotion(Motion):
 
 def trace_motion(motion: Motion, dtype: np.dtype) -> TracedFunction:
     """`change(pose, control, noise)`, giving three scalars of `dtype`."""
+    if type(motion) not in (ArcMotion, VelocityMotion, OdometryMotion) or not may_keep_arrays():
+        return _traced(jax.tree_util.Partial(_change, motion), motion, dtype)
+    settings, structure = jax.tree.flatten(jax.device_put(motion))
+    traced = _traced_once(structure, tuple(shapes_of(settings)), dtype, jax.enable_x64.value)
+    return traced.replace(captured=[*traced.captured, *settings])
 
-    def change(motion: Motion, *arguments: Array) -> tuple[Array, ...]:
-        parts = tuple(jnp.asarray(part, dtype) for part in motion.change(*arguments))
-        if [part.shape for part in parts] != [()] * 3:
-            raise ValueError(
-                "A motion's change must return three numbers, for x, y and heading; got shapes "
-                f"{[part.shape for part in parts]}."
-            )
-        return parts
 
+@functools.lru_cache(16)
+def _traced_once(structure: Any, settings: tuple, dtype: np.dtype, has_x64: bool) -> TracedFunction:
+    """Our own models read no globals, and tracing takes as long as a GPU takes over millions."""
+    motion = jax.tree.unflatten(structure, settings)
+    return _traced(_change, motion, dtype, motion)
+
+
+def _traced(change: Any, motion: Motion, dtype: np.dtype, *leading: Any) -> TracedFunction:
     sizes = (3, len(motion.CONTROLS), motion.NUM_NOISES)
     examples = (jax.ShapeDtypeStruct((size,), dtype) for size in sizes)
-    return trace_function("the motion's change", jax.tree_util.Partial(change, motion), *examples)
+    return trace_function("the motion's change", change, *leading, *examples)
+
+
+def _change(motion: Motion, pose: Array, control: Array, noise: Array) -> tuple[Array, ...]:
+    parts = tuple(jnp.asarray(part, pose.dtype) for part in motion.change(pose, control, noise))
+    if [part.shape for part in parts] != [()] * 3:
+        raise ValueError(
+            "A motion's change must return three numbers, for x, y and heading; got shapes "
+            f"{[part.shape for part in parts]}."
+        )
+    return parts
 
 
 def require_motion(motion: Motion) -> None:
