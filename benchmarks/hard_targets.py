@@ -32,7 +32,7 @@ PEER_SETTINGS = ((0.5, 3, 3, 0.5), (0.8, 1, 3, 0.5), (0.9, 1, 3, 0.5))
 
 def gibbs() -> None:
     print_header("jaxsample, M updates/s", "Compile, s", "NumPy", "Ten times as many, s", "Peak MB")
-    timings = race({"ours": our_ising(LATTICES), "NumPy": _numpy_ising}, _has_energy, rounds=5)
+    timings = race({"ours": _our_ising(LATTICES), "NumPy": _numpy_ising}, _has_energy, rounds=5)
     ours, theirs = (LATTICES * SIDE**2 * SWEEPS / t.seconds / 1e6 for t in timings.values())
     seconds, megabytes = in_new_process(measure_ising, 10 * LATTICES)
     print_row(
@@ -45,8 +45,8 @@ def gibbs() -> None:
 
 
 def measure_ising(count: int) -> tuple[float, float]:
-    timed(our_ising(count), 0)
-    return timed(our_ising(count), 1)[1], peak_megabytes()
+    timed(_our_ising(count), 0)
+    return timed(_our_ising(count), 1)[1], peak_megabytes()
 
 
 def _ising() -> Any:
@@ -56,7 +56,7 @@ def _ising() -> Any:
     return ising
 
 
-def our_ising(count: int) -> Callable[[int], Any]:
+def _our_ising(count: int) -> Callable[[int], Any]:
     ising, sizes = _ising(), {"num_warmup": SWEEPS // 5, "num_draws": 16, "thin": SWEEPS // 20}
     kernel, start = ising.checkerboard(TEMPERATURE), ising.aligned(SIDE)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxsample as js
-from benchmarks import chains, decoding, diffusion, direct, filters, hard_targets, robots
+from benchmarks import chains, decoding, diffusion, direct, robots
 from benchmarks.harness import print_header, print_row, timed
 from jaxsample._core.xla import batch_last, fast_functions, fusion, running_sum, tuned_jit
 
@@ -22,6 +22,16 @@ _NORMALS = np.random.default_rng(0).standard_normal((4096, 32), "f")
 
 def _logistic(weights: jax.Array) -> jax.Array:
     return jax.nn.log_sigmoid(_NORMALS[:1000] @ weights).sum() - (weights**2).sum()
+
+
+def _regression(x: jax.Array) -> jax.Array:
+    errors = _NORMALS[:400, 0] - x[0] - x[1] * _NORMALS[:400, 1]
+    return -(errors**2 * jnp.exp(-2 * x[2]) / 2 + x[2]).sum()
+
+
+def _mixture(x: jax.Array) -> jax.Array:
+    data = _NORMALS[:1000, 0] + 3 * np.sign(_NORMALS[:1000, 1])
+    return jnp.logaddexp(-((data - x[0] - 3) ** 2) / 2, -((data - x[1] + 3) ** 2) / 2).sum()
 
 
 def _tokens(**settings: Any) -> Callable[[int], Any]:
@@ -45,31 +55,21 @@ def _mapped_filters() -> Callable[[int], Any]:
 
 # Each makes a function of a seed.
 JOBS: dict[str, Callable[[], Callable[[int], Any]]] = {
-    "`RandomWalk`, d = 2": lambda: chains.our_walk(_NORMALS[:, :2], 1.7, 20),
-    "`RandomWalk`, d = 32": lambda: chains.our_walk(_NORMALS, 0.42, 20),
-    "`HMC`, normal": lambda: _chains(chains.log_density, 8, num_draws=5000),
+    "`HMC`, regression": lambda: _chains(_regression, 3, num_draws=3000),
+    "`HMC`, mixture": lambda: _chains(_mixture, 2),
     "`HMC`, logistic": lambda: _chains(_logistic, 32),
-    "Ising": lambda: hard_targets.our_ising(64),
     "`ArcMotion`": lambda: robots.movers("ArcMotion", 10**6)["ours"],
-    "Filter": lambda: filters.our_filter(_NORMALS[:500, 0], 10**4),
     "Filters under `vmap`": _mapped_filters,
     "Resampling": lambda: direct.resample(10**7)[0]["ours"],
-    "`without_replacement`": lambda: (
-        lambda seed: js.direct.without_replacement(jax.random.key(seed), _NORMALS.ravel(), 10)
-    ),
+    "`importance`": lambda: direct.importance(10**6)[0]["ours"],
     "Top-k": lambda: _tokens(top_k=50, top_p=0.9),
     "Diffusion": lambda: diffusion.ours(10**4),
 }
 
 
-def _as_cond(condition: Any, update: Callable[..., Any], value: Any, *inputs: Any) -> Any:
-    return jax.lax.cond(condition, update, lambda value, *_: value, value, *inputs)
-
-
 # A workaround's name, what takes its place, and the job that is timed.
 REMOVALS: list[tuple[str, Any, str]] = [
     ("materialize", lambda values: values, "`ArcMotion`"),
-    ("only_if", _as_cond, "`HMC`, normal"),
     (
         "skip_unneeded_rows",
         lambda _, function, *args: function(*args),
@@ -78,9 +78,9 @@ REMOVALS: list[tuple[str, Any, str]] = [
     ("short_loop", lambda n, body, x: jax.lax.fori_loop(0, n, body, x, unroll=True), "Top-k"),
     ("fused_sum_length", lambda length: length, "Top-k"),
     ("running_sum", lambda values: values.cumsum(dtype=values.dtype), "Resampling"),
-    ("top_k", jax.lax.top_k, "`without_replacement`"),
-    ("_PLAIN_CPU_OPTIONS", {}, "`RandomWalk`, d = 32"),
-    ("over_last_axis", lambda f, *batches: jax.vmap(f, -1, -1)(*batches), "`RandomWalk`, d = 32"),
+    ("top_k", jax.lax.top_k, "`importance`"),
+    ("_PLAIN_CPU_OPTIONS", {}, "`HMC`, regression"),
+    ("over_last_axis", lambda f, *batches: jax.vmap(f, -1, -1)(*batches), "`HMC`, mixture"),
     (
         "vmap_last",
         lambda f, flags, *args: jax.vmap(f, [-1 if x else None for x in flags], -1)(*args),

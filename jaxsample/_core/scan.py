@@ -26,19 +26,17 @@ def scan_steps(
     num_steps: int,
     progress: bool | None,
     devices: Devices | None = None,
-    plain_loops: bool = False,
 ) -> tuple[Any, PyTree]:
     """The last state and the stacked rows of `step(state, t)`, which is a pytree callable.
 
     With `devices`, a row is a pair: values that they all hold, and values split between them.
-    `plain_loops` is as for `tuned_jit`.
     """
     devices = devices or Devices()
     if not is_eager():
         return _scan(step, state, num_steps)
 
     def advance(carry: tuple[Any, PyTree], start: int, stop: int) -> tuple[Any, PyTree]:
-        return _advance(step, devices, *carry, np.int32(start), np.int32(stop), plain_loops)
+        return _advance(step, devices, *carry, np.int32(start), np.int32(stop))
 
     with ChunkedLoop(progress, devices) as loop:
         loop.plan(num_steps)
@@ -68,15 +66,9 @@ def _placed(devices: Devices, rows: PyTree) -> PyTree:
     return rows if devices.mesh is None else (devices.replicate(rows[0]), devices.split(rows[1]))
 
 
-@tuned_jit(plain_loops=lambda *arguments: arguments[-1], static_argnums=6, donate_argnums=3)
+@tuned_jit(donate_argnums=3)
 def _advance(
-    step: Step,
-    devices: Devices,
-    state: Any,
-    rows: PyTree,
-    start: ArrayLike,
-    stop: ArrayLike,
-    plain_loops: bool,
+    step: Step, devices: Devices, state: Any, rows: PyTree, start: ArrayLike, stop: ArrayLike
 ) -> tuple[Any, PyTree]:
     def take_step(t: Array, carry: tuple[Any, PyTree]) -> tuple[Any, PyTree]:
         state, row = _take_step(step, carry[0], t)

@@ -22,7 +22,7 @@ from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.control._controllers import Controller
 from jaxsample.control._improve import Plan, improve
 from jaxsample.control._rollouts import System
-from jaxsample.random._draws import trace_sampler
+from jaxsample.random._shared import trace_sampler
 
 
 class Trajectory(Checked):

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxsample._core.xla.fusion import top_k
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.weights._normalize import as_log_weights, shifted
+from jaxsample.weights._shared import as_log_weights, shifted
 
 FEWEST_WEIGHTS = 25
 # The prior of the paper: as if ten more weights had said 0.5.

@@ -126,10 +126,7 @@ def sample(
     steps = (schedule, solver, padded, np.int32(len(times)))
     step = _Step(key, traced, *steps, rows, null, as_clip(clip), batching, prediction)
     num_turns = batching.num_batches * len(times)
-    is_plain = not traced.program.has_products
-    (batches, _), _ = scan_steps(
-        "Denoising", step, (batches, state), num_turns, progress, plain_loops=is_plain
-    )
+    (batches, _), _ = scan_steps("Denoising", step, (batches, state), num_turns, progress)
     samples, problem, offset = _finish(batching, batches)
     raise_if_invalid([problem])
     if start is None and is_deterministic(solver):

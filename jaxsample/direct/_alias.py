@@ -19,8 +19,8 @@ from jaxsample._core.struct import Struct
 from jaxsample._core.trees import take
 from jaxsample._core.xla.tuned_jit import numpy_or_jit, tuned_jit
 from jaxsample.direct._discrete import as_logits
-from jaxsample.random._threefry import words
-from jaxsample.weights._shares import Shares
+from jaxsample.random._shared import words
+from jaxsample.weights._shared import Shares
 
 
 class AliasTable(Struct):

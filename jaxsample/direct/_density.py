@@ -32,7 +32,7 @@ from jaxsample._core.xla.fusion import materialize
 from jaxsample._core.xla.tuned_jit import numpy_or_jit, tuned_jit
 from jaxsample.direct._alias import AliasTable, build_table
 from jaxsample.direct._cells import REACH, cut_into_cells
-from jaxsample.weights._shares import Shares
+from jaxsample.weights._shared import Shares
 
 _SLOTS = 2**24
 # Up to this many, NumPy ends sooner than compiling would.

@@ -15,8 +15,7 @@ from jaxsample._core.numerics.compensated import two_sum
 from jaxsample._core.platform import noise_block_size
 from jaxsample._core.xla.fusion import top_k
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.weights._normalize import as_log_weights, shifted
-from jaxsample.weights._shares import Shares
+from jaxsample.weights._shared import Shares, as_log_weights, shifted
 
 # With 32 more bits for the fraction, probabilities are held to 2**-56.
 _SLOTS = 2**24

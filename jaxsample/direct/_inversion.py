@@ -26,8 +26,8 @@ from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import tree_where
 from jaxsample._core.xla.fusion import materialize
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.random._bits import fused_bits
-from jaxsample.random._transforms import bits_to_exponential, bits_to_uniform, signed_tail
+from jaxsample.random import bits_to_uniform
+from jaxsample.random._shared import bits_to_exponential, fused_bits, signed_tail
 
 
 def inverse_cdf(

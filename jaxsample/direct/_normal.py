@@ -22,8 +22,7 @@ from jaxsample._core.arguments import (
 )
 from jaxsample._core.numerics.elementary import matmul
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.random._bits import fused_bits
-from jaxsample.random._transforms import bits_to_exponential
+from jaxsample.random._shared import bits_to_exponential, fused_bits
 
 # How far rounding may leave a correlation matrix from symmetric and semi-definite.
 _ASYMMETRY = 1e-4

@@ -18,7 +18,7 @@ from jaxsample._core.report.problems import Problem, doubtful
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.fingerprint import literals_of
 from jaxsample._core.tracing.functions import TracedFunction, require_scalar, trace_function
-from jaxsample.random._draws import as_fast_distribution, draw_batch
+from jaxsample.random._shared import as_fast_distribution, draw_batch
 
 # A density this much lower than the highest seen is taken to have no mass worth a warning.
 _NEGLIGIBLE = np.log(1e-3)

@@ -13,8 +13,7 @@ from jaxsample._core.arguments import Shape, as_key, is_positive, require, shape
 from jaxsample._core.xla.jitted import broadcasting
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.direct._inversion import as_location_and_scale
-from jaxsample.random._bits import fused_bits
-from jaxsample.random._transforms import signed_tail
+from jaxsample.random._shared import fused_bits, signed_tail
 
 # From this many standard deviations out, a draw is found as its distance from the bound.
 _TAIL = 3.0

@@ -12,7 +12,7 @@ from jaxsample._core.numerics.moments import RunningMoments, rounding_error, sta
 from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
-from jaxsample.direct._rounded_draws import Watched, num_watched
+from jaxsample.direct._shared import Watched, num_watched
 from jaxsample.estimate._integrand import Integrand
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import Tolerance, first_of

@@ -12,10 +12,16 @@ from jaxsample import random
 from jaxsample._core.xla.fusion import materialize
 from jaxsample.estimate._average import BlockPlan
 from jaxsample.estimate._stream import block_width
-from jaxsample.qmc import _sobol
-from jaxsample.qmc._strata import grid_points, grid_within, hypercube_points
-from jaxsample.random._bits import fused_bits
-from jaxsample.random._transforms import signed_tail
+from jaxsample.qmc._shared import (
+    digits_of,
+    directions,
+    grid_points,
+    grid_within,
+    hypercube_points,
+    scramble_seeds,
+    scrambled_points,
+)
+from jaxsample.random._shared import fused_bits, signed_tail
 
 # From this many, up to twice as many: enough for the spread of their means to be reliable.
 REPLICATES = 32
@@ -77,12 +83,12 @@ def _latin_hypercube(
 
 
 def _sobol_points(key: Array, plan: BlockPlan, block: Array, dim: int, dtype: np.dtype) -> Points:
-    table = jnp.asarray(_sobol.directions(dim))
-    run = _sobol.digits_of(table, lax.iota(np.uint32, plan.width))
-    digits = _sobol.digits_of(table, _indices(plan, block)[:1]) ^ run
+    table = jnp.asarray(directions(dim))
+    run = digits_of(table, lax.iota(np.uint32, plan.width))
+    digits = digits_of(table, _indices(plan, block)[:1]) ^ run
     key = random.fold_in(key, block // plan.blocks_per_pass)
-    seeds = _sobol.scramble_seeds(key, (dim, plan.replicates, 1))
-    return _sobol.scrambled_points(digits[:, None], seeds, dtype)
+    seeds = scramble_seeds(key, (dim, plan.replicates, 1))
+    return scrambled_points(digits[:, None], seeds, dtype)
 
 
 def _indices(plan: BlockPlan, block: Array) -> Array:

@@ -22,7 +22,7 @@ from jaxsample.estimate._integrand import as_integrand
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import Tolerance, as_num_samples, block_width, run, widest_block
 from jaxsample.estimate._watch import with_rounding_checked
-from jaxsample.random._draws import draw_batch, trace_sampler
+from jaxsample.random._shared import draw_batch, trace_sampler
 
 
 class _Draws(Struct):

@@ -19,16 +19,17 @@ from jaxsample._core.parallel.mesh_calls import takes_mesh
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.xla.fusion import materialize
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS
-from jaxsample.diagnostics._pareto import smooth as smooth_tail
-from jaxsample.direct._proposals import (
+from jaxsample.diagnostics._shared import FEWEST_WEIGHTS
+from jaxsample.diagnostics._shared import smooth as smooth_tail
+from jaxsample.direct._shared import (
     Pair,
+    Watched,
     as_target_and_proposal,
     log_ratio,
+    num_watched,
     rough_target,
     support_problems,
 )
-from jaxsample.direct._rounded_draws import Watched, num_watched
 from jaxsample.estimate._integrand import Integrand, as_integrand
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import (

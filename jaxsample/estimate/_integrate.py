@@ -31,7 +31,7 @@ from jaxsample.estimate._designs import DESIGNS, REPLICATES, plan_for
 from jaxsample.estimate._integrand import as_integrand
 from jaxsample.estimate._result import Estimate
 from jaxsample.estimate._stream import Tolerance, as_num_samples, run, widest_block
-from jaxsample.qmc._sobol import MOST_DIMENSIONS
+from jaxsample.qmc._shared import MOST_DIMENSIONS
 
 Method = Literal["plain", "antithetic", "stratified", "latin_hypercube", "sobol"]
 

@@ -19,7 +19,7 @@ from jaxsample._core.report.problems import Problem, invalid
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.direct._rounded_draws import Watched, num_watched
+from jaxsample.direct._shared import Watched, num_watched
 from jaxsample.estimate._expectation import as_sampler
 from jaxsample.estimate._integrand import Integrand, as_integrand
 from jaxsample.estimate._result import Estimate
@@ -34,8 +34,8 @@ from jaxsample.estimate._verdict import (
     value_problems,
 )
 from jaxsample.estimate._watch import first_draws, no_draws, with_rounding_checked
-from jaxsample.random._draws import draw_batch, trace_sampler
-from jaxsample.weights._shares import MOST_SLOTS, Shares
+from jaxsample.random._shared import draw_batch, trace_sampler
+from jaxsample.weights._shared import MOST_SLOTS, Shares
 
 _FEWEST_PER_STRATUM = 4
 _PILOT_SHARE = 0.1

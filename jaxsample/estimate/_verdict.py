@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxsample._core.numerics.rounding import USE_FLOAT64, imprecise
 from jaxsample._core.report.problems import Problem, blank_if, doubtful, invalid, is_invalid
 from jaxsample._core.xla.fusion import top_k
-from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS, fit_tail, tail_length
+from jaxsample.diagnostics._shared import FEWEST_WEIGHTS, fit_tail, tail_length
 from jaxsample.estimate._result import Estimate
 
 _LONGEST_TAIL = 1024

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PyTree
 
-from jaxsample.direct._rounded_draws import Watched, rounding_problems
+from jaxsample.direct._shared import Watched, rounding_problems
 from jaxsample.estimate._result import Estimate
 
 

@@ -16,7 +16,7 @@ from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc import Result
-from jaxsample.mcmc._driver.run import Driver, RunPlan
+from jaxsample.mcmc._shared import Driver, RunPlan
 
 
 class Fits(NamedTuple):

@@ -11,9 +11,8 @@ from jaxsample._core.report.problems import Problem
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import cast_like, one_of, one_step
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.mcmc._driver.job import Job
-from jaxsample.targets._rounding import changed_density, error_of
-from jaxsample.targets._target import trace_precisely
+from jaxsample.mcmc._shared import Job
+from jaxsample.targets._shared import changed_density, error_of, trace_precisely
 
 
 def rounding_of_data(

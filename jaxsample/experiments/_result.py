@@ -16,7 +16,7 @@ from jaxsample._core.tracing.functions import TracedFunction, evaluate
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diagnostics import Summary, summary
 from jaxsample.mcmc import Moments, Result
-from jaxsample.mcmc._tables import unwrapped
+from jaxsample.mcmc._shared import unwrapped
 
 _MOST_SHOWN = 3
 

@@ -26,10 +26,9 @@ from jaxsample.experiments._fitter import Fitter, write_rows
 from jaxsample.experiments._precision import rounding_of_data
 from jaxsample.experiments._result import Sweep, first_problems
 from jaxsample.mcmc import Kernel
-from jaxsample.mcmc._driver.job import Job, Quantities, Store, set_up
-from jaxsample.mcmc._driver.lengths import FIXED_FACTOR, MOST_STEPS
+from jaxsample.mcmc._shared import FIXED_FACTOR, MOST_STEPS, Job, Quantities, Store, set_up
 from jaxsample.targets import Target
-from jaxsample.targets._call import is_pandas
+from jaxsample.targets._shared import is_pandas
 
 # The data sets fill the device, so each needs only enough chains for its superchains.
 _NUM_CHAINS, _FEWEST_DRAWS = 32, 2048

@@ -30,7 +30,7 @@ from jaxsample.gradients._estimators import (
 from jaxsample.gradients._kl import categorical_kl
 from jaxsample.gradients._latent import Latent, is_numpyro
 from jaxsample.gradients._repeat import for_keys
-from jaxsample.random._draws import trace_sampler
+from jaxsample.random._shared import trace_sampler
 
 # Some of its other formulas are truncated series.
 _EXACT_IN_NUMPYRO = [

@@ -19,7 +19,7 @@ from jaxsample.gradients._jumps import Dependence, dependences
 from jaxsample.gradients._latent import Latent
 from jaxsample.gradients._relaxed import gumbel_rao, gumbel_softmax, reinmax
 from jaxsample.gradients._repeat import for_keys, sum_for_keys
-from jaxsample.random._draws import trace_sampler
+from jaxsample.random._shared import trace_sampler
 
 
 class Integrand(Struct):

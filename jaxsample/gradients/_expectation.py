@@ -13,7 +13,7 @@ from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.gradients._estimators import Estimator, Integrand, Pathwise, choose
 from jaxsample.gradients._latent import Latent
 from jaxsample.gradients._repeat import for_keys
-from jaxsample.random._draws import trace_sampler
+from jaxsample.random._shared import trace_sampler
 
 
 def pathwise(key: Array, distribution: Any, *, num_samples: int | None = None) -> PyTree:

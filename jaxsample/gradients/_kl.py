@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike
 from jaxsample._core.arguments import as_real, require, shape_for
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.gradients._arguments import BAD_LOGITS, as_classes, as_last_axis
-from jaxsample.weights._normalize import log_softmax
+from jaxsample.weights._shared import log_softmax
 
 
 def gaussian_kl(

@@ -20,7 +20,7 @@ from jaxsample._core.tracing.functions import TracedFunction, as_pytree_function
 from jaxsample._core.trees import all_finite
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.gradients._repeat import batches_for
-from jaxsample.random._draws import draw_batch, trace_sampler
+from jaxsample.random._shared import draw_batch, trace_sampler
 
 
 class Measurement(Checked):

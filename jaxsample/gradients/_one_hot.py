@@ -8,7 +8,7 @@ from jaxsample._core.arguments import Shape, is_concrete, require
 from jaxsample._core.struct import Struct
 from jaxsample.gradients._arguments import BAD_LOGITS, as_classes
 from jaxsample.gradients._relaxed import gumbel_softmax
-from jaxsample.weights._normalize import log_softmax
+from jaxsample.weights._shared import log_softmax
 
 
 class OneHot(Struct):

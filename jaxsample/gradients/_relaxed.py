@@ -28,9 +28,8 @@ from jaxsample.gradients._softmax import (
     straight_through,
     zero_with_tangent,
 )
-from jaxsample.random._bits import fused_bits
-from jaxsample.random._transforms import bits_to_logistic
-from jaxsample.weights._normalize import log_softmax, shifted
+from jaxsample.random._shared import bits_to_logistic, fused_bits
+from jaxsample.weights._shared import log_softmax, shifted
 
 
 def gumbel_softmax(

@@ -15,7 +15,7 @@ from jaxsample._core.numerics.compensated import two_sum
 from jaxsample._core.platform import cache_batch_size
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import num_bytes
-from jaxsample.random._draws import draw_batch
+from jaxsample.random._shared import draw_batch
 
 _VALUES_IN_A_BATCH = 2**21
 

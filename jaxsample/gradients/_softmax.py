@@ -9,9 +9,9 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.fusion import round_once
 from jaxsample._core.xla.jitted import broadcasting
-from jaxsample.weights._normalize import shifted
+from jaxsample.weights._shared import shifted
 
 # Colder than this is an argmax. The gradient's 1 / temperature**2 would overflow.
 _COLDEST = 1e-15
@@ -21,7 +21,7 @@ _COLDEST = 1e-15
 def softmax(scores: Array, temperature: Array | float, axis: int) -> Array:
     """softmax(scores / temperature): exactly one-hot at 0, and all NaN in a row that is bad."""
     # Computed twice, the best might round away from the largest, which a low temperature magnifies.
-    scores = materialize(scores)
+    scores = round_once(scores)
     relative, is_cold = shifted(scores, axis), is_frozen(temperature)
     best = lax.cond(
         jnp.any(is_cold), lambda: _first_best(scores, axis), lambda: _places(scores, axis, 1)
@@ -50,7 +50,7 @@ softmax.defjvp(_softmax_jvp, symbolic_zeros=True)
 
 def one_hot_of_best(scores: Array, axis: int) -> Array:
     # Computed twice, they might round differently, and none would equal the largest.
-    scores = materialize(lax.stop_gradient(scores))
+    scores = round_once(lax.stop_gradient(scores))
     return (_places(scores, axis) == _first_best(scores, axis)).astype(scores.dtype)
 
 

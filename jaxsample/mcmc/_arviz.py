@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.extras import import_extra
 from jaxsample._core.report.names import named_leaves
 from jaxsample._core.tracing.jaxprs import TRACING
-from jaxsample.targets._numpyro import Model
+from jaxsample.targets._shared import Model
 
 _ARVIZ_NAMES = {"log_density": "lp", "acceptance": "acceptance_rate", "diverged": "diverging"}
 

@@ -14,7 +14,7 @@ from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction, require_scalar, trace_function
 from jaxsample._core.trees import one_of, tree_where
-from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.fusion import round_once
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._batched import BatchedTarget, LogDensity
 from jaxsample.mcmc._tuning.stragglers import restart_stragglers
@@ -170,8 +170,8 @@ def accept_or_reject[AnyState](
 ) -> tuple[AnyState, Float[Array, " chain"]]:
     """The Metropolis rule: each chain's next state, and its probability of accepting."""
     acceptance = jnp.exp(jnp.minimum(nan_as_impossible(log_ratio), 0))
-    # Or XLA evaluates the density again for every coordinate.
-    acceptance = materialize(acceptance)
+    # Or XLA evaluates the density again for every coordinate, and may accept only some.
+    acceptance = round_once(acceptance)
     accepted = uniform < acceptance
     return tree_where(accepted, proposal, state), acceptance
 

@@ -20,7 +20,7 @@ from jaxsample.mcmc._checks.superchains import superchains_of
 from jaxsample.mcmc._checks.verdict import MOST_DIVERGENT_SHARE
 from jaxsample.mcmc._driver.moments import Moments
 from jaxsample.mcmc._tables import summary_of, unwrapped
-from jaxsample.targets._numpyro import Model
+from jaxsample.targets._shared import Model
 
 _MOST_PRINTED = 12
 

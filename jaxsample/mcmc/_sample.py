@@ -19,7 +19,7 @@ from jaxsample.mcmc._driver.run import Driver, Outcome
 from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._tuning.far_tails import with_tails_drawn_in
-from jaxsample.targets._resolve import without_circles
+from jaxsample.targets._shared import without_circles
 
 
 @takes_mesh

@@ -13,8 +13,8 @@ from jaxsample._core.platform import largest_intermediate, on_cpu
 from jaxsample._core.report.names import leaves_of, named_leaves, names_of
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.diagnostics import Summary, summary
-from jaxsample.diagnostics._quantities import stack
-from jaxsample.targets._supports import wrapped
+from jaxsample.diagnostics._shared import stack
+from jaxsample.targets._shared import wrapped
 
 
 def summary_of(

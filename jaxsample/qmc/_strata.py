@@ -13,8 +13,7 @@ from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, as_wide_dtype
 from jaxsample._core.xla.fusion import materialize
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.random._bits import fused_bits
-from jaxsample.random._discrete import high_word
+from jaxsample.random._shared import fused_bits, high_word
 
 MOST_POINTS = 2**28
 # Two points meet in a round with even odds, so any pair stays related once in 2**24 shuffles.

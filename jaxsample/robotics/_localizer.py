@@ -24,14 +24,14 @@ from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import one_step
 from jaxsample._core.xla.fusion import materialize
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.random._draws import draw_batch
+from jaxsample.random._shared import draw_batch
 from jaxsample.robotics._belief import Belief, Fix, first_belief
 from jaxsample.robotics._clusters import CELL_SIZE
 from jaxsample.robotics._motion import Motion, as_controls, require_motion, trace_motion
 from jaxsample.robotics._poses import as_poses, require_near_origin
 from jaxsample.robotics._sensor import Sensor, trace_random_pose, trace_sensor
 from jaxsample.robotics._steps import Steps
-from jaxsample.weights._shares import MOST_SLOTS
+from jaxsample.weights._shared import MOST_SLOTS
 
 START_SD: Any = (0.1, 0.1, 0.05)
 _CANDIDATES_PER_PARTICLE = 50

@@ -29,7 +29,7 @@ from jaxsample._core.xla.fast_functions import with_fast_functions
 from jaxsample._core.xla.fusion import materialize
 from jaxsample._core.xla.parts import call_on_parts
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.random._bits import separate_bits
+from jaxsample.random._shared import separate_bits
 from jaxsample.robotics._motion import Change, Motion, as_controls, trace_motion
 from jaxsample.robotics._poses import FARTHEST, as_poses
 

@@ -16,11 +16,10 @@ from jaxsample import random, weights
 from jaxsample._core.batches import batch_size
 from jaxsample._core.numerics.elementary import wrap
 from jaxsample._core.xla.fusion import materialize
-from jaxsample.random._bits import fused_bits
-from jaxsample.random._draws import draw_batch
+from jaxsample.random._shared import draw_batch, fused_bits
 from jaxsample.robotics._sensor import Sensing
 from jaxsample.robotics._update import Cloud, log_likelihoods
-from jaxsample.smc._cloud import ancestors_of, pick
+from jaxsample.smc._shared import ancestors_of, pick
 
 _NUM_MOVES = 32
 # The likelihood's power at the start is one of these.

@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction, require_scalar, trace_function
-from jaxsample.random._draws import trace_sampler
+from jaxsample.random._shared import trace_sampler
 
 
 class Sensor(Struct):

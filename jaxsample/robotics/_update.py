@@ -11,7 +11,7 @@ from jaxsample._core.batches import batch_size, map_batches
 from jaxsample._core.xla.fusion import materialize
 from jaxsample.robotics._clusters import cell_totals
 from jaxsample.robotics._sensor import Sensing
-from jaxsample.smc._cloud import ancestors_of, pick
+from jaxsample.smc._shared import ancestors_of, pick
 
 Cloud = Float[Array, "3 n"]
 # A cell gets particles in proportion to this power of its probability.

@@ -22,14 +22,14 @@ from jaxsample._core.trees import cast_like, num_bytes, one_of
 from jaxsample._core.xla.fast_functions import with_fast_functions
 from jaxsample._core.xla.fusion import skip_unneeded_rows
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.random._draws import draw_batch
+from jaxsample.random._shared import draw_batch
 from jaxsample.smc._cloud import Weighing, ancestors_of, particles_first, pick_across
 from jaxsample.smc._evidence import Evidence
 from jaxsample.smc._faults import Faulty, fault_of
 from jaxsample.smc._lag import Lag
 from jaxsample.smc._model import StateSpaceModel, Steps, require_model, trace_initial, trace_steps
 from jaxsample.smc._stuck import is_clumped
-from jaxsample.weights._shares import MOST_SLOTS
+from jaxsample.weights._shared import MOST_SLOTS
 
 # Copies of the particles, and single numbers for each, that a step holds at once.
 _WORKING_COPIES, _WORKING_NUMBERS = 4, 12

@@ -19,7 +19,7 @@ from jaxsample._core.tracing.functions import (
     trace_function,
 )
 from jaxsample._core.trees import cast_like
-from jaxsample.random._draws import trace_sampler
+from jaxsample.random._shared import trace_sampler
 
 
 class StateSpaceModel(Struct):

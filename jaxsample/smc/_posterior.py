@@ -13,11 +13,15 @@ from jaxsample._core.numerics.float64 import widened
 from jaxsample._core.ordered import map_in_order
 from jaxsample._core.report.problems import Problem, invalid
 from jaxsample._core.tracing.functions import TracedFunction, require_scalar, trace_function
-from jaxsample.random._draws import as_fast_distribution
+from jaxsample.random._shared import as_fast_distribution
 from jaxsample.targets import Target
-from jaxsample.targets._density import with_priors
-from jaxsample.targets._reference import as_reference
-from jaxsample.targets._resolve import example_draw, in_working_precision, reading_in_order
+from jaxsample.targets._shared import (
+    as_reference,
+    example_draw,
+    in_working_precision,
+    reading_in_order,
+    with_priors,
+)
 
 
 class Posterior(NamedTuple):

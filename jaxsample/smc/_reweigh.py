@@ -15,10 +15,17 @@ from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import tree_where
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.mcmc._flat import Layout, flatten
-from jaxsample.mcmc._modes.climb import FlatDensity
-from jaxsample.mcmc._modes.peaks import FEWEST_DRAWS, Mixture, Peaks
-from jaxsample.mcmc._modes.search import NUM_DRAWS, Maxima, find_maxima
+from jaxsample.mcmc._shared import (
+    FEWEST_DRAWS,
+    NUM_DRAWS,
+    FlatDensity,
+    Layout,
+    Maxima,
+    Mixture,
+    Peaks,
+    find_maxima,
+    flatten,
+)
 from jaxsample.smc._cloud import ancestors_of
 from jaxsample.smc._stages import MOST_STAGES, Annealing, Population
 

@@ -18,9 +18,8 @@ from jaxsample._core.struct import Struct
 from jaxsample._core.trees import cast_like
 from jaxsample._core.xla.fusion import materialize, short_loop
 from jaxsample.mcmc import HMC, Kernel, log_densities
-from jaxsample.mcmc._batched import BatchedTarget
-from jaxsample.mcmc._driver.split import devices_of
-from jaxsample.random._draws import draw_batch
+from jaxsample.mcmc._shared import BatchedTarget, devices_of
+from jaxsample.random._shared import draw_batch
 from jaxsample.smc._cloud import ancestors_of, pick_across
 from jaxsample.smc._evidence import Evidence
 

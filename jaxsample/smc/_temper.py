@@ -39,19 +39,14 @@ from jaxsample._core.xla.batch_last import suits_plain_loops
 from jaxsample._core.xla.precompile import precompile
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc import HMC, Kernel
-from jaxsample.mcmc._batched import BatchedTarget
-from jaxsample.mcmc._driver.split import split_over
-from jaxsample.mcmc._kernel import require_nestable
-from jaxsample.mcmc._tables import unwrapped
+from jaxsample.mcmc._shared import BatchedTarget, require_nestable, split_over, unwrapped
 from jaxsample.smc._cloud import USUAL_PARTICLES
 from jaxsample.smc._posterior import as_posterior, undeclared_simplex
 from jaxsample.smc._reweigh import Particles, search, with_missed_modes
 from jaxsample.smc._stages import MOST_STAGES, Annealing, Population
 from jaxsample.targets import Target
-from jaxsample.targets._indices import stray_indices
-from jaxsample.targets._resolve import off_mesh
-from jaxsample.targets._rounding import Sample, rounding_problems
-from jaxsample.weights._shares import MOST_SLOTS
+from jaxsample.targets._shared import Sample, off_mesh, rounding_problems, stray_indices
+from jaxsample.weights._shared import MOST_SLOTS
 
 _WORKING_COPIES = 16
 _FEWEST_PARTICLES = 32

@@ -12,7 +12,7 @@ from jaxsample._core.numerics.float64 import widened
 from jaxsample._core.report.names import Name, map_named
 from jaxsample._core.tracing.functions import TracedFunction, require_like
 from jaxsample._core.trees import cast_like, shapes_as_text
-from jaxsample.random._draws import as_fast_distribution, trace_sampler
+from jaxsample.random._shared import as_fast_distribution, trace_sampler
 from jaxsample.targets._supports import off_zero, with_random_radius
 from jaxsample.targets._target import Target
 

@@ -14,7 +14,7 @@ from jaxsample._core.arguments import as_choice, as_count, as_key
 from jaxsample._core.report.problems import RowChecked
 from jaxsample._core.xla.running_sum import running_sum
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.random._threefry import encrypt
+from jaxsample.random._shared import encrypt
 from jaxsample.weights._normalize import as_log_weights
 from jaxsample.weights._shares import MOST_SLOTS, Shares
 

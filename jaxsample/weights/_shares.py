@@ -14,8 +14,7 @@ from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import take
 from jaxsample._core.xla.running_sum import running_sum
-from jaxsample.random._discrete import scale_words
-from jaxsample.random._threefry import words
+from jaxsample.random._shared import scale_words, words
 from jaxsample.weights._normalize import shifted
 
 MOST_SLOTS = 2**30

@@ -31,7 +31,6 @@ from jaxsample._core.tracing.fingerprint import (
     has_custom_vjp_closure,
     has_matrix_work,
     literals_of,
-    operations_of,
 )
 from jaxsample._core.tracing.jaxprs import require_whole_data, trace_to_jaxpr, with_own_refs
 from jaxsample._core.xla.tuned_jit import tuned_jit
@@ -55,11 +54,6 @@ class Program:
     @functools.cached_property
     def has_matrix_work(self) -> bool:
         return has_matrix_work(self.jaxpr)
-
-    @functools.cached_property
-    def has_products(self) -> bool:
-        """Of a matrix and a vector too, which over a batch is matrix work."""
-        return self.has_matrix_work or "dot_general" in operations_of(self.jaxpr)
 
     def __hash__(self) -> int:
         return self._hash

@@ -29,6 +29,11 @@ def materialize[R](values: R) -> R:
     return _through_a_loop(values) if on_cpu() and _FUSES_ACROSS_BARRIERS else values
 
 
+def round_once[R](values: R) -> R:
+    """`materialize` where the result would be wrong without it, as two copies may round apart."""
+    return materialize(values)
+
+
 @jax.custom_jvp
 def _through_a_loop[R](values: R) -> R:
     """A zero-iteration while_loop blocks fusion on JAX < 0.12. Unlike a cond, it copies nothing."""
@@ -73,16 +78,6 @@ def short_loop[R](num_turns: int, body: Callable[[Array, R], R], start: R) -> R:
     and no longer vectorise them.
     """
     return jax.lax.fori_loop(0, num_turns, body, start, unroll=not on_cpu())
-
-
-def only_if[R](condition: Array, update: Callable[..., R], value: R, *inputs: Any) -> R:
-    """`update(value, *inputs)` in a loop of one turn or none. A cond would copy `value`."""
-
-    def turn(index: Array, old: R) -> R:
-        # Tied to the turn, or XLA moves work on them out of the loop, where it always runs.
-        return update(old, *jax.lax.optimization_barrier((index, inputs))[1])
-
-    return jax.lax.fori_loop(0, condition.astype("int32"), turn, value)
 
 
 def skip_unneeded_rows[R](is_needed: Array, function: Callable[..., R], *arguments: Any) -> R:

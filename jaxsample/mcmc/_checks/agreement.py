@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.report.names import Label, Leaves, named_leaves
 from jaxsample._core.report.problems import Problem, doubtful
-from jaxsample.diagnostics._screen import Effect, Screen
+from jaxsample.diagnostics._shared import Effect, Screen
 from jaxsample.mcmc._checks.superchains import superchains_of
 
 MIN_ESS = 400

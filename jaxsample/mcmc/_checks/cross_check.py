@@ -19,17 +19,13 @@ from jaxsample._core.report.problems import Checked, Problem, announce, any_occu
 from jaxsample._core.report.tables import format_table
 from jaxsample._core.struct import static
 from jaxsample.diagnostics import summary
-from jaxsample.diagnostics._dependence import design_effect
-from jaxsample.diagnostics._ess import mean_ess
-from jaxsample.diagnostics._quantities import stack
-from jaxsample.diagnostics._ranks import quantile, sort
+from jaxsample.diagnostics._shared import design_effect, mean_ess, quantile, stack
 from jaxsample.mcmc._checks.agreement import MIN_ESS
 from jaxsample.mcmc._checks.nuts import run_nuts
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._tables import unwrapped
 from jaxsample.targets import Target
-from jaxsample.targets._density import Density
-from jaxsample.targets._resolve import in_working_precision
+from jaxsample.targets._shared import Density, in_working_precision
 
 _PROBABILITIES = (0.05, 0.5, 0.95)
 STATISTICS = ("mean", "sd", "5%", "50%", "95%")
@@ -214,7 +210,7 @@ def _compare_quantity(ours: Any, theirs: Any, num_groups: int) -> tuple[Any, ...
     """Each statistic is the mean of a function of the draws, with its variance pooled over both."""
     origin = theirs[0, 0]
     ours, theirs = ours - origin, theirs - origin
-    ordered = sort(np.concatenate([ours.ravel(), theirs.ravel()]))
+    ordered: Any = np.sort(np.concatenate([ours.ravel(), theirs.ravel()]))
     unit = ordered[-1] - ordered[0]
 
     def functions(draws: Any) -> Any:

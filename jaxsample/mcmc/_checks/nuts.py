@@ -14,7 +14,7 @@ from jaxsample._core.tracing.jaxprs import TRACING
 from jaxsample._core.xla.jitted import broadcasting
 from jaxsample.mcmc._flat import require_real
 from jaxsample.targets import Target
-from jaxsample.targets._density import Density
+from jaxsample.targets._shared import Density
 
 _START_RADIUS = 2.0
 

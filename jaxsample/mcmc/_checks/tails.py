@@ -7,9 +7,14 @@ from jaxsample._core.report.names import Label, leaves_of, named_leaves
 from jaxsample._core.report.problems import Problem, doubtful
 from jaxsample._core.xla.fusion import top_k
 from jaxsample._core.xla.tuned_jit import tuned_jit
-from jaxsample.diagnostics._pareto import FEWEST_WEIGHTS, fit_tail, tail_length
-from jaxsample.diagnostics._quantities import map_stacked, stack
-from jaxsample.diagnostics._ranks import pilot_quartiles
+from jaxsample.diagnostics._shared import (
+    FEWEST_WEIGHTS,
+    fit_tail,
+    map_stacked,
+    pilot_quartiles,
+    stack,
+    tail_length,
+)
 
 _HEAVY_K, _HEAVY_SHARE = 0.7, 0.02
 # Among few draws the largest has a large share by chance: up to about this over their number.

@@ -14,7 +14,7 @@ from jaxsample._core.report.problems import Problem, doubtful, unless
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.tuned_jit import numpy_or_jit, tuned_jit
-from jaxsample.diagnostics._screen import screen, screening_stride
+from jaxsample.diagnostics._shared import screen, screening_stride
 from jaxsample.mcmc._checks.agreement import FOR_MODES, MIN_ESS, disagreement, unmoved_integers
 from jaxsample.mcmc._checks.superchains import NUM_SUPERCHAINS, count_starts
 from jaxsample.mcmc._driver.programs import Chains

@@ -11,7 +11,7 @@ from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import dimension_of, write_row
-from jaxsample.diagnostics._screen import screened_per_chain
+from jaxsample.diagnostics._shared import screened_per_chain
 from jaxsample.mcmc._batched import map_chains
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.moments import Sums

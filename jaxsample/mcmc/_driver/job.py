@@ -16,7 +16,7 @@ from jaxsample._core.report.names import named_leaves
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import count_rows, dimension_of, num_bytes
-from jaxsample.diagnostics._screen import SCREENED_DRAWS, screened_per_chain
+from jaxsample.diagnostics._shared import SCREENED_DRAWS, screened_per_chain
 from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._checks.superchains import count_starts
 from jaxsample.mcmc._driver.split import split_over
@@ -26,7 +26,7 @@ from jaxsample.mcmc._kernels.hmc import HMC
 from jaxsample.mcmc._kernels.random_walk import RandomWalk
 from jaxsample.mcmc._kernels.stretch import Stretch
 from jaxsample.targets import Target
-from jaxsample.targets._resolve import as_starts, as_target, off_mesh, unconstrain_starts
+from jaxsample.targets._shared import as_starts, as_target, off_mesh, unconstrain_starts
 
 Quantities = str | Sequence[str] | Callable[[PyTree], PyTree] | None
 Store = Literal["device", "host", "moments"]

@@ -10,7 +10,7 @@ from jaxsample._core.numerics.float64 import reason_for_float64
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import any_occurred
 from jaxsample._core.trees import num_bytes
-from jaxsample.diagnostics._screen import SCREENED_DRAWS
+from jaxsample.diagnostics._shared import SCREENED_DRAWS
 from jaxsample.mcmc._checks.verdict import Verdict
 from jaxsample.mcmc._driver.draw_buffer import Sizes
 from jaxsample.mcmc._driver.job import Job

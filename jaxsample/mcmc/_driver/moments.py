@@ -12,7 +12,7 @@ from jaxsample._core.numerics.compensated import two_sum
 from jaxsample._core.report.names import named_leaves, names_of
 from jaxsample._core.struct import Struct, static
 from jaxsample.diagnostics import Summary
-from jaxsample.diagnostics._rhat import cyclic_membership, superchain_variances
+from jaxsample.diagnostics._shared import cyclic_membership, superchain_variances
 from jaxsample.mcmc._checks.superchains import NUM_SUPERCHAINS
 from jaxsample.mcmc._driver.thinned import Thinned
 from jaxsample.mcmc._flat import Layout, Matrix, flatten

@@ -17,7 +17,6 @@ from jaxsample._core.report.problems import Problem, invalid
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.batch_last import suits_plain_loops
-from jaxsample._core.xla.fusion import only_if
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._driver.draw_buffer import DrawBuffer, DrawTransform, Sizes
 from jaxsample.mcmc._driver.split import devices_of
@@ -177,8 +176,8 @@ def draw(
         state, tuning, acceptance, divergences, tallies = carry
         state, info = _move(kernel, noise, target, state, tuning)
         if num_warmup is not None:
-            progress = progress_after(step, num_warmup)
-            tuning = only_if(num_warmup > 0, kernel.learn, tuning, state, info, progress)
+            seen = tuning, state, info, progress_after(step, num_warmup)
+            tuning = lax.cond(num_warmup > 0, kernel.learn, lambda same, *_: same, *seen)
         if info.diverged is not None:
             divergences += info.diverged
         acceptance += info.acceptance.astype(acceptance.dtype)

@@ -31,7 +31,7 @@ from jaxsample.mcmc._driver.stages import Stages, StagesWithHost
 from jaxsample.mcmc._driver.stores import DeviceStore, Store, store_kind
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._tuning.far_tails import FarTails, far_tails
-from jaxsample.targets._rounding import (
+from jaxsample.targets._shared import (
     Sample,
     coarse_quantities,
     is_finite_in_float64,

@@ -20,7 +20,7 @@ from jaxsample.mcmc._driver.split import devices_of
 from jaxsample.mcmc._flat import Layout, flatten
 from jaxsample.mcmc._kernel import Kernel, LogDensity
 from jaxsample.mcmc._tuning.stragglers import copy_chain
-from jaxsample.targets._indices import stray_indices
+from jaxsample.targets._shared import stray_indices
 
 # Each try's radius: first the usual one, then ever smaller and larger ones, then `init` itself.
 _RADII = np.array(

@@ -13,7 +13,7 @@ from jaxsample import random
 from jaxsample._core.batches import is_light
 from jaxsample._core.platform import noise_block_size, on_cpu
 from jaxsample._core.trees import dimension_of, read_row, tree_where, write_row
-from jaxsample._core.xla.fusion import materialize, only_if
+from jaxsample._core.xla.fusion import materialize
 from jaxsample.mcmc._driver.split import devices_of
 from jaxsample.mcmc._kernel import Kernel
 
@@ -63,7 +63,7 @@ class Steps(NamedTuple):
         def take_step(step: Array, noise: PyTree, both: tuple[Carry, Store]) -> tuple[Carry, Store]:
             carry, record = move(step, noise, both[0])
             slot, is_kept = lax.div(step - offset, thin), lax.rem(step - offset + 1, thin) == 0
-            return carry, only_if(is_kept, lambda store: write(store, slot, record), both[1])
+            return carry, lax.cond(is_kept, lambda: write(both[1], slot, record), lambda: both[1])
 
         return self.run(take_step, (carry, store))
 

@@ -17,7 +17,7 @@ from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.platform import is_eager, on_cpu
 from jaxsample._core.report.problems import Problem
 from jaxsample._core.xla.tuned_jit import numpy_or_jit, tuned_jit
-from jaxsample.diagnostics._screen import screening_stride
+from jaxsample.diagnostics._shared import screening_stride
 from jaxsample.mcmc._checks.verdict import screened_history
 from jaxsample.mcmc._driver import programs
 from jaxsample.mcmc._driver.draw_buffer import DrawBuffer, DrawTransform, Sizes

@@ -16,7 +16,7 @@ from jaxsample._core.trees import all_finite, cast_like, tree_where
 from jaxsample._core.xla.batch_last import vmap_last
 from jaxsample._core.xla.fast_functions import with_fast_functions
 from jaxsample._core.xla.fusion import materialize
-from jaxsample.random._draws import neighbouring_keys, trace_sampler
+from jaxsample.random._shared import neighbouring_keys, trace_sampler
 from jaxsample.targets import Target
 
 Names = Hashable | tuple[Hashable, ...]

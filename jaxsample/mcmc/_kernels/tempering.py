@@ -21,16 +21,16 @@ from jaxsample._core.report.problems import Problem, doubtful, invalid
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import cast_like, dimension_of, one_of
-from jaxsample._core.xla.fusion import materialize
+from jaxsample._core.xla.fusion import materialize, round_once
 from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, Report, log_densities, require_nestable
 from jaxsample.mcmc._kernels.hmc import HMC
 from jaxsample.mcmc._modes.jumps import find_peaks, jump, missed_mode
 from jaxsample.mcmc._modes.peaks import Peaks
 from jaxsample.mcmc._tuning.ladder import Ladder
-from jaxsample.random._draws import draw_batch
+from jaxsample.random._shared import draw_batch
 from jaxsample.targets import Target
-from jaxsample.targets._reference import as_free_reference, as_reference
+from jaxsample.targets._shared import as_free_reference, as_reference
 
 # Where a state has last been: nowhere yet, at the reference, or at the target after that.
 _NEW, _RISING, _FALLING = np.int8(0), np.int8(1), np.int8(2)
@@ -185,7 +185,7 @@ class ParallelTempering(Kernel):
         chances = ladder.swap_chances(log_ratios)
         swaps = (uniforms < chances) & (np.arange(len(chances))[:, None] % 2 == state.parity)
         rungs, log_targets, headings = _swapped(
-            materialize(swaps), (rungs, log_targets, state.headings)
+            round_once(swaps), (rungs, log_targets, state.headings)
         )
         totals |= {
             "trips": (headings[0] == _FALLING).astype(np.int32),

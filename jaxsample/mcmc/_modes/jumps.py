@@ -19,7 +19,7 @@ from jaxsample.mcmc._kernel import LogDensity, accept_or_reject
 from jaxsample.mcmc._modes.climb import FlatDensity
 from jaxsample.mcmc._modes.peaks import FEWEST_DRAWS, Mixture, Peaks
 from jaxsample.mcmc._modes.search import NUM_DRAWS, Maxima, find_maxima
-from jaxsample.random._draws import draw_batch
+from jaxsample.random._shared import draw_batch
 
 _NUM_TRIALS = 2**17
 

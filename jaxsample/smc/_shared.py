@@ -1,0 +1,3 @@
+"""What other packages may use, beside the public names."""
+
+from jaxsample.smc._cloud import ancestors_of, pick
