@@ -1,7 +1,9 @@
 """The default call on real posteriors."""
 
 import math
+import os
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -104,21 +106,51 @@ def diagnostics_cost() -> None:
 
 
 def cold_start() -> None:
-    print_header("Posterior", "jaxsample, s", "NumPyro, s", "NumPyro inside one `jit`, s")
+    peers = ["NumPyro", "NumPyro inside one `jit`", *["PyMC with nutpie"] * is_installed("nutpie")]
+    print_header("Posterior", *(f"{name}, s" for name in ("jaxsample", *peers)))
     ratios = []
     for name, _ in _posteriors():
-        own, peers = [], {}
+        own, found = [], {}
         for method in ("vectorized", "sequential", "jit"):
             own.append(in_new_process(first_result, name, "jaxsample"))
-            seconds = in_new_process(first_result, name, method, timeout=_LONGEST_START + 5)
-            peers[method] = min(seconds or math.inf, _LONGEST_START)
-        ours = np.median(own)
-        times = np.array([min(peers["vectorized"], peers["sequential"]), peers["jit"]])
+            found[method] = in_new_process(first_result, name, method, timeout=_LONGEST_START + 5)
+        if len(peers) > 2:
+            with tempfile.TemporaryDirectory() as folder:
+                caches = {"PYTENSOR_FLAGS": f"base_compiledir={folder}", "NUMBA_CACHE_DIR": folder}
+                with mock.patch.dict(os.environ, caches):
+                    found["pymc"] = in_new_process(nutpie_result, name, timeout=_LONGEST_START + 8)
+        vectorised, sequential, *rest = (min(t or math.inf, _LONGEST_START) for t in found.values())
+        ours, times = np.median(own), np.array([min(vectorised, sequential), *rest])
         ratios.append(times / ours)
         cells = (f"{'over ' * int(t == _LONGEST_START)}{t:.1f} ({t / ours:.1f}x)" for t in times)
         print_row(name, f"{ours:.1f}", *cells)
     if ratios:
         print_row("Geometric mean", "", *(f"{r:.1f}x" for r in np.exp(np.log(ratios).mean(0))))
+
+
+def nutpie_result(name: str) -> float:
+    """`first_result` for PyMC's model, by nutpie's 4 chains x (400 + 1,000) on all cores."""
+    import nutpie
+    import pymc
+    from arviz_stats import summary
+
+    from benchmarks import pymc_models
+
+    posterior = posteriors.load(name)
+    data = [np.asarray(x, float) if np.ndim(x) else x for x in posterior.args]
+
+    def run() -> Any:
+        with pymc.Model() as model:
+            getattr(pymc_models, name)(*data)
+        compiled = nutpie.compile_pymc_model(model)
+        trace = nutpie.sample(compiled, chains=4, tune=400, seed=0, progress_bar=False)
+        print(summary(trace))
+        return trace
+
+    trace, seconds = timed(run)
+    draws = {site: trace.posterior[site].values for site in posterior.reference}
+    require(posteriors.errors(posterior, draws)[0] < 0.3, "PyMC's model has another posterior")
+    return seconds
 
 
 def first_result(name: str, method: str) -> float:

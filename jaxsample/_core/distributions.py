@@ -1,5 +1,6 @@
 """One adapter for NumPyro objects, Distrax objects and pairs of functions."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxsample._core.tracing.functions import (
     require_scalar,
     trace_function,
 )
+from jaxsample._core.trees import shapes_of
 
 
 class Distribution(Struct):
@@ -23,9 +25,10 @@ class Distribution(Struct):
     log_prob: TracedFunction
 
 
+@functools.cache
 def example_key() -> jax.ShapeDtypeStruct:
     """The shape of the keys that users' functions get; all of `jax.random` accepts them."""
-    return jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+    return shapes_of(jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")))
 
 
 def is_distribution(value: Any) -> bool:

@@ -138,7 +138,7 @@ def trace_motion(motion: Motion, dtype: np.dtype) -> TracedFunction:
     """`change(pose, control, noise)`, giving three scalars of `dtype`."""
     if type(motion) not in (ArcMotion, VelocityMotion, OdometryMotion) or not may_keep_arrays():
         return _traced(jax.tree_util.Partial(_change, motion), motion, dtype)
-    settings, structure = jax.tree.flatten(jax.device_put(motion))
+    settings, structure = jax.tree.flatten(motion)
     traced = _traced_once(structure, tuple(shapes_of(settings)), dtype, jax.enable_x64.value)
     return traced.replace(captured=[*traced.captured, *settings])
 

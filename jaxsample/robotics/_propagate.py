@@ -36,8 +36,6 @@ from jaxsample.robotics._poses import FARTHEST, as_poses
 _BATCH = 2**16
 # Steps to add up plainly before their sum joins an exact one.
 _BLOCK_STEPS = 64
-# Steps that an accelerator takes in one pass over the particles.
-_FUSED_STEPS = 4
 _COARSEST_SHARE_OF_TRAVEL = 1e-3
 
 
@@ -172,12 +170,7 @@ def _offsets(
     def block(sums: tuple[Any, ...], steps: Array) -> tuple[tuple[Any, ...], Change | None]:
         total, remainder = sums
         base = _add(start, total)
-        offset, path = lax.scan(
-            lambda offset, t: step(base, offset, t),
-            remainder,
-            steps,
-            unroll=1 if on_cpu() else _FUSED_STEPS,
-        )
+        offset, path = lax.scan(lambda offset, t: step(base, offset, t), remainder, steps)
         sums = tuple(zip(*map(two_sum, total, offset), strict=True))
         return sums, path and _add(total, path)
 

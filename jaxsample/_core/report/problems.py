@@ -81,7 +81,7 @@ def any_occurred(problems: Iterable[Problem]) -> Any:
     """Whether any of the problems occurred, on the host unless the flags are traced."""
     flags = [problem.occurred for problem in problems]
     if is_concrete(flags):
-        return np.any([np.asarray(flag) for flag in flags], axis=0)
+        return np.any(jax.device_get(flags), axis=0)
     return jnp.any(jnp.stack(flags), axis=0)
 
 
@@ -101,7 +101,9 @@ def _require_readable(flags: PyTree) -> None:
 def describe(problems: Iterable[Problem]) -> list[str]:
     problems = list(problems)
     _require_readable(problems)
-    hit = [problem for problem in problems if np.asarray(problem.occurred).any()]
+    # All at once, as each wait for a GPU takes a tenth of a millisecond.
+    flags = jax.device_get([problem.occurred for problem in problems])
+    hit = list(itertools.compress(problems, map(np.any, flags)))
     # What follows from an invalid result is noise, so the cause comes first.
     hit.sort(key=lambda problem: not problem.invalidates)
     return [message for problem in hit for message in problem.describe()]
