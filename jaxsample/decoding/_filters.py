@@ -94,8 +94,12 @@ class Filters(Struct):
 
 def as_filters(batch: Shape, dtype: np.dtype, *values: Any) -> Filters:
     """Check temperature, top-k, top-p and min-p, in that order."""
-    are_plain = all(type(value) in (int, float) for value in values)
-    return (_on_device if are_plain and may_keep_arrays() else _checked)(batch, dtype, *values)
+    if not (all(type(value) in (int, float) for value in values) and may_keep_arrays()):
+        return _checked(batch, dtype, *values)
+    # Users free a device's memory by deleting all its arrays.
+    if any(leaf.is_deleted() for leaf in vars(_on_device(batch, dtype, *values)).values()):
+        _on_device.cache_clear()
+    return _on_device(batch, dtype, *values)
 
 
 def _checked(batch: Shape, dtype: np.dtype, *values: Any) -> Filters:

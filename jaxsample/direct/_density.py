@@ -20,7 +20,7 @@ from jaxsample._core.arguments import (
 )
 from jaxsample._core.distributions import as_pair, is_distribution
 from jaxsample._core.numerics.float64 import kept_wide, precision_of
-from jaxsample._core.numerics.namespace import namespace_of, on_host
+from jaxsample._core.numerics.namespace import namespace_of, on_device, on_host
 from jaxsample._core.numerics.rerun import float64_note, turns_to_float64
 from jaxsample._core.numerics.rounding import USE_FLOAT64, coarse_density
 from jaxsample._core.platform import is_eager
@@ -118,7 +118,8 @@ def from_density(
     require_scalar("log_density", traced)
     lower, upper, near = (value.astype(x.dtype) for value in (lower, upper, near.ravel()))
     if is_eager() and count <= _MOST_CELLS_ON_HOST:
-        return jax.device_put(_build(on_host((lower, upper, near)), traced, tolerance, count))
+        sampler = _build(on_host((lower, upper, near)), traced, tolerance, count)
+        return on_device(sampler, lower, upper, near, *traced.captured)
     places, traced = lax.stop_gradient(jax.device_put(((lower, upper, near), traced)))
     return _build(places, traced, tolerance, count)
 

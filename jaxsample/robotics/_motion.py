@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsample._core.arguments import as_real, as_setting, is_finite, require
 from jaxsample._core.numerics.elementary import safe_sqrt, sinc, wrap
+from jaxsample._core.numerics.namespace import on_host
 from jaxsample._core.platform import may_keep_arrays
 from jaxsample._core.struct import Struct
 from jaxsample._core.tracing.functions import TracedFunction, trace_function
@@ -138,7 +139,8 @@ def trace_motion(motion: Motion, dtype: np.dtype) -> TracedFunction:
     """`change(pose, control, noise)`, giving three scalars of `dtype`."""
     if type(motion) not in (ArcMotion, VelocityMotion, OdometryMotion) or not may_keep_arrays():
         return _traced(jax.tree_util.Partial(_change, motion), motion, dtype)
-    settings, structure = jax.tree.flatten(motion)
+    leaves, structure = jax.tree.flatten(motion)
+    settings = [as_real("A motion's setting", leaf) for leaf in leaves]
     traced = _traced_once(structure, tuple(shapes_of(settings)), dtype, jax.enable_x64.value)
     return traced.replace(captured=[*traced.captured, *settings])
 
@@ -147,7 +149,7 @@ def trace_motion(motion: Motion, dtype: np.dtype) -> TracedFunction:
 def _traced_once(structure: Any, settings: tuple, dtype: np.dtype, has_x64: bool) -> TracedFunction:
     """Our own models read no globals, and tracing takes as long as a GPU takes over millions."""
     motion = jax.tree.unflatten(structure, settings)
-    return _traced(_change, motion, dtype, motion)
+    return on_host(_traced(_change, motion, dtype, motion))
 
 
 def _traced(change: Any, motion: Motion, dtype: np.dtype, *leading: Any) -> TracedFunction:

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random, weights
 from jaxsample._core.distributions import Distribution
-from jaxsample._core.numerics.namespace import on_host
+from jaxsample._core.numerics.namespace import namespace_of, on_host
 from jaxsample._core.numerics.rounding import spacing
 from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.platform import is_eager
@@ -108,9 +108,9 @@ class Annealing(Struct):
         """Before each stage. Outside `jit` it runs on NumPy, as it would compile for seconds."""
         if not self._refits_between_stages:
             return at
-        tuning, progress = at.tuning.replace(next_refit=np.int32(0)), np.float32(_PROGRESS)
+        tuning = self.kernel.refresh(on_host(at.tuning) if is_eager() else at.tuning)
         with np.errstate(all="ignore"):
-            tuning = (on_host(tuning) if is_eager() else tuning).refit_if_due(progress)
+            tuning = tuning.refit_if_due(namespace_of(tuning.next_refit).float32(_PROGRESS))
         return at.replace(tuning=cast_like(tuning, at.tuning))
 
     def advance(self, at: Population) -> Population:

@@ -59,6 +59,21 @@ def test_a_value_that_only_a_derivative_rule_reads_is_never_stale(make):
         assert gradient(traced(with_slope(make(slope))), X)[0] == slope
 
 
+@pytest.mark.parametrize("define", ["defjvp", "defjvps"])
+def test_a_users_rule_for_one_of_jaxs_functions_is_never_stale(define):
+    def with_slope(slope):
+        function = jax.custom_jvp(jnp.floor)
+        rules = {
+            "defjvp": lambda xs, tangents: (jnp.floor(*xs), slope * tangents[0]),
+            "defjvps": lambda tangent, *_: slope * tangent,
+        }
+        getattr(function, define)(rules[define])
+        return lambda x: jnp.logaddexp(function(x).sum(), -100.0)
+
+    for slope in (2.0, 5.0):
+        assert gradient(traced(with_slope(slope)), X)[0] == pytest.approx(slope)
+
+
 @pytest.mark.parametrize("make", [np.asarray, jnp.asarray])
 def test_a_function_with_a_custom_vjp_may_close_over_data(make):
     def with_slope(slope):

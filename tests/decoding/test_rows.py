@@ -54,6 +54,15 @@ def test_keys_settings_and_batches_may_take_any_form():
         np.testing.assert_array_equal(result.tokens.ravel(), expected)
 
 
+def test_a_call_outlives_the_deletion_of_the_arrays_that_it_left():
+    before = {id(array): array for array in jax.live_arrays()}
+    tokens = js.decoding.sample(KEYS, LOGITS, temperature=0.123).tokens.tolist()
+    for array in jax.live_arrays():
+        if id(array) not in before and array.shape == (ROWS,) and array.dtype == np.float32:
+            array.delete()
+    assert js.decoding.sample(KEYS, LOGITS, temperature=0.123).tokens.tolist() == tokens
+
+
 def test_new_settings_compile_nothing():
     js.decoding.sample(KEYS, LOGITS)
     with compilations() as compiled:

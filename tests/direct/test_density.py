@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 from scipy import stats
 
 import jaxsample as js
-from tests.helpers import KEY, assert_count, assert_follows
+from tests.helpers import KEY, assert_count, assert_follows, compilations
 
 INF = np.inf
 LOG_ROOT_TWO_PI = np.log(2 * np.pi) / 2
@@ -155,3 +156,26 @@ def test_under_vmap_each_sampler_has_its_own_verdict():
     assert np.isnan(draws[1]).all()
     with pytest.raises(ValueError, match="lower must be less than upper"):
         draw(-1.0)
+
+
+def test_a_plain_call_compiles_only_the_density_and_agrees_with_the_compiled_one():
+    def build():
+        return js.direct.from_density(lambda x: two_normals(x, 17.0, 0.3), num_cells=2**13)
+
+    with compilations() as names:
+        on_numpy = build()
+    assert "jit(_evaluate)" in names
+    assert not {"jit(_build)", "jit(build_table)"} & set(names)
+    compiled, u = jax.jit(build)(), np.linspace(0.01, 0.49, 25)
+    chex.assert_trees_all_equal_shapes_and_dtypes(on_numpy, compiled)
+    np.testing.assert_allclose(on_numpy.log_normalizer, compiled.log_normalizer, atol=1e-5)
+    np.testing.assert_allclose(on_numpy.quantile(u), compiled.quantile(u), atol=1e-3)
+    draws = compiled.sample(KEY, 10**5)
+    assert_count(np.sum(draws > 17), 10**5, 0.25)
+
+
+def test_a_table_stays_on_the_device_of_its_data():
+    device = jax.devices()[-1]
+    centre = jax.device_put(1.0, device)
+    sampler = js.direct.from_density(lambda x: -((x - centre) ** 2), num_cells=2**13)
+    assert sampler.sample(KEY, 3).devices() == {device}

@@ -1,6 +1,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 
 import jaxsample as js
@@ -80,3 +82,12 @@ def test_a_run_too_large_for_memory_is_refused_before_it_starts():
 @pytest.mark.slow(optimised=False)
 def test_the_suggested_fix_for_a_black_box_works():
     assert js.mcmc.sample(KEY, black_box, 0.0, kernel=js.mcmc.RandomWalk(2.4), num_draws=200).ok
+
+
+def test_a_complex_site_is_named_unless_it_is_left_out():
+    def model():
+        numpyro.deterministic("phase", jnp.exp(1j * numpyro.sample("x", dist.Normal())))
+
+    with pytest.raises(TypeError, match="phase is complex"):
+        js.mcmc.sample(KEY, js.from_numpyro(model))
+    assert js.mcmc.sample(KEY, js.from_numpyro(model), keep="x").ok

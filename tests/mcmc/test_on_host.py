@@ -10,8 +10,11 @@ import numpyro.distributions as dist
 import pytest
 
 import jaxsample as js
+from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.numerics.namespace import namespace_of, on_host
+from jaxsample._core.parallel.devices import Devices
 from jaxsample.mcmc._driver import job
+from jaxsample.mcmc._driver.run import Driver, RunPlan
 from jaxsample.mcmc._tuning.hmc import HMCTuning
 from jaxsample.mcmc._tuning.metric import KINDS
 from tests.helpers import KEY, assert_mean, compilations, standard_normal
@@ -23,6 +26,17 @@ def test_a_first_call_compiles_only_what_holds_the_model():
         assert "ok" in str(js.mcmc.sample(KEY, dist.Gamma(np.full(7, 3.0), 1.5).to_event(1)))
     assert names.count("jit(draw)") == 1
     assert not {"jit(warm_up)", "jit(_judge)", "jit(_near_bounds)"} & set(names)
+
+
+def test_a_step_of_size_zero_evaluates_the_starts_and_leaves_them_alone():
+    starts = np.random.default_rng(0).normal(size=(64, 3)).astype("f")
+    task = job.set_up(standard_normal, None, Devices(), starts=starts)
+    chains = Driver(KEY, task, 1, ChunkedLoop(False)).start(RunPlan(0, 32)).chains
+    np.testing.assert_array_equal(chains.state.position.T, starts)
+    np.testing.assert_allclose(chains.state.gradient.T, -starts, rtol=1e-6)
+    np.testing.assert_allclose(chains.state.log_density, -(starts**2).sum(1) / 2, rtol=1e-6)
+    assert not np.any(chains.acceptance)
+    assert np.all(chains.tuning.step_size > 0)
 
 
 def two_modes(x):

@@ -172,3 +172,11 @@ def test_a_motion_may_have_no_noise():
 
     moved = js.robotics.propagate(KEY, Exact(), np.zeros((4, 3)), [[1.0], [2.0]])
     np.testing.assert_array_equal(moved, [[3, 0, 0]] * 4)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("convert", [float, np.float64])
+def test_settings_may_be_any_real_numbers(convert):
+    motion, job = js.robotics.ArcMotion(0.25, 0.5), (np.zeros((5, 3)), np.full((3, 2), 0.1))
+    moved = js.robotics.propagate(KEY, jax.tree.map(convert, motion), *job)
+    np.testing.assert_array_equal(moved, js.robotics.propagate(KEY, motion, *job))

@@ -40,15 +40,11 @@ def on_host(tree: PyTree) -> PyTree:
     return jax.tree.map(fetch, tree)
 
 
-def on_device(tree: PyTree, like: Any) -> PyTree:
-    """NumPy's arrays as JAX's, with nothing compiled. They are pinned where `like` is, if it is."""
-
-    def place(leaf: Any) -> Any:
-        if not isinstance(leaf, _ON_HOST):
-            return leaf
-        return jax.device_put(leaf, like.sharding if getattr(like, "committed", False) else None)
-
-    return jax.tree.map(place, tree)
+def on_device(tree: PyTree, *inputs: Any) -> PyTree:
+    """NumPy's arrays as JAX's, with nothing compiled. If an input is pinned, they go there too."""
+    pinned = (x.sharding for x in inputs if getattr(x, "committed", False))
+    where = next((each for each in pinned if len(each.device_set) == 1), None)
+    return jax.tree.map(lambda x: jax.device_put(x, where) if isinstance(x, _ON_HOST) else x, tree)
 
 
 def cond[R](condition: Any, if_true: Callable[[], R], if_false: Callable[[], R]) -> R:

@@ -113,7 +113,7 @@ class Job(Struct):
 
     @property
     def is_refitted_on_host(self) -> bool:
-        """Likewise for HMC's first tuning and refits. Warm-up then shares the draws' program."""
+        """Whether HMC's metric is refitted on NumPy, so that all stages can share one program."""
         is_small = self.num_chains * dimension_of(self.target.centre) <= _MOST_REFITTED_ON_HOST
         suits = is_small and type(self.kernel) is HMC and self.devices.mesh is None
         return suits and is_eager() and on_cpu()
@@ -175,6 +175,11 @@ def set_up(
     share = num_chains // devices.count
     batch_size = memory_batch_size(batch_size, share, target.log_density, target.to_values)
     judged = _chosen("judge", judge, target)
+    for name, leaf in named_leaves((judged or target.to_values).output).items():
+        if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+            raise TypeError(
+                f"{name} is complex. Record its two parts apart, or leave it out with keep=."
+            )
     names = tuple(_kept_by_name(keep, (kept or target.to_values).output))
     sizes = num_chains, num_groups, batch_size
     return Job(kernel, target, starts, kept, judged, devices, *sizes, store, names)

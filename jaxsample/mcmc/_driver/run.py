@@ -27,7 +27,7 @@ from jaxsample.mcmc._checks.verdict import Verdict, judge_run
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.programs import Chains, Functions
 from jaxsample.mcmc._driver.split import split_over
-from jaxsample.mcmc._driver.stages import Stages, StagesWithHost
+from jaxsample.mcmc._driver.stages import Span, Stages, StagesWithHost
 from jaxsample.mcmc._driver.stores import DeviceStore, Store, store_kind
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._tuning.far_tails import FarTails, far_tails
@@ -193,14 +193,14 @@ class Driver:
 
     def _warm_up(self, state: RunState, start: int, stop: int) -> Array:
         """Like `_draw`, it returns an array to wait for."""
-        key, counts = state.start.warmup_key, (start, stop, state.plan.num_warmup)
-        state.chains = self._stages.warm_up(key, state.chains, state.store, *counts)
+        key, span, length = state.start.warmup_key, Span(start, stop), state.plan.num_warmup
+        state.chains = self._stages.warm_up(key, state.chains, state.store, span, length)
         state.warmup_steps = stop
         return state.chains.state.log_density
 
     def _draw(self, state: RunState, start: int, stop: int) -> Array:
-        counts = start, stop, state.store.offset * self._thin, self._thin
-        state.chains = self._stages.draw(state.start.draw_key, state.chains, state.store, *counts)
+        key, span = state.start.draw_key, Span(start, stop)
+        state.chains = self._stages.draw(key, state.chains, state.store, span, self._thin)
         state.draw_steps = stop
         return state.chains.acceptance
 

@@ -33,7 +33,7 @@ Beginning = tuple[Chains, tuple[Array, Array], tuple[Problem, ...]]
 
 
 @tuned_jit(static_argnames="num_chains")
-def start(
+def begin(
     key: Array, functions: Functions, centre: PyTree, starts: PyTree, num_chains: int
 ) -> Beginning:
     kernel, target, *_ = functions

@@ -141,7 +141,7 @@ class HMC(Kernel):
         return tuning.learn(state, _force(state.gradient), info, progress, self.target_acceptance)
 
     def refresh(self, tuning: HMCTuning) -> HMCTuning:
-        return tuning.replace(next_refit=jnp.zeros_like(tuning.next_refit))
+        return tuning.replace(next_refit=0 * tuning.next_refit)
 
     def check(self, state: HMCState) -> tuple[Problem, ...]:
         xp = namespace_of(state.flat)
