@@ -265,13 +265,21 @@ def _best_nuts(posterior: Posterior, peers: Peers) -> Choice:
 
 
 def _best_chees(posterior: Posterior, peers: Peers) -> Choice:
-    """More chains are tried for as long as they help, and a run stays affordable."""
-    best = None
+    """More chains are tried for as long as they help, then each other setting in turn."""
+    best, chosen = None, {}
+
+    def helps(**changes: Any) -> bool:
+        nonlocal best, chosen
+        settings = chosen | changes
+        label, count = ", ".join(f"{k} {v}" for k, v in settings.items()), settings["num_chains"]
+        best = _pilot(posterior, label, peers.chees(**settings), count * chees_draws(count), best)
+        chosen = settings if best[0] == label else chosen
+        return best[0] == label
+
     for num_chains in (8, 32, 128, 512):
-        label = f"{num_chains} chains"
-        best = _pilot(
-            posterior, label, peers.chees(num_chains), num_chains * chees_draws(num_chains), best
-        )
-        if best[0] != label or best[3] > 2 * _SLOW_SECONDS:
+        if not helps(num_chains=num_chains) or best[3] > 2 * _SLOW_SECONDS:
             break
+    for name, value in (("acceptance", 0.8), ("num_warmup", 200), ("rate", 0.25)):
+        if best[3] < _SLOW_SECONDS:
+            helps(**{name: value})
     return best

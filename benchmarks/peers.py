@@ -74,8 +74,10 @@ class Peers:
 
         return run
 
-    def chees(self, num_chains: int) -> Sampler:
-        """With the diagonal metric that it can learn, after 400 warm-up steps."""
+    def chees(
+        self, num_chains: int, num_warmup: int = 400, rate: float = 0.1, acceptance: float = 0.651
+    ) -> Sampler:
+        """With the diagonal metric that it can learn. `rate` is Adam's, for the length."""
         import blackjax
         import optax
         from blackjax.adaptation.base import get_filter_adapt_info_fn
@@ -92,13 +94,14 @@ class Peers:
             adaptation = blackjax.chees_adaptation(
                 log_density,
                 num_chains,
+                target_acceptance_rate=acceptance,
                 mass_matrix_estimation="diagonal",
                 adaptation_info_fn=get_filter_adapt_info_fn(),
             )
             starts = jax.vmap(self._start)(jax.random.split(start_key, num_chains))
-            optimiser = optax.adam(0.1, b1=0, b2=0.95)
+            optimiser = optax.adam(rate, b1=0, b2=0.95)
             (states, parameters), _ = adaptation.run(
-                warmup_key, starts, 0.01, optimiser, 400, max_sampling_steps=num_draws
+                warmup_key, starts, 0.01, optimiser, num_warmup, max_sampling_steps=num_draws
             )
             functions.update({k: v for k, v in parameters.items() if callable(v)})
             return states, {k: v for k, v in parameters.items() if not callable(v)}, key

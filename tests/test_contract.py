@@ -353,6 +353,11 @@ def test_changed_data_are_used_and_compile_nothing(sampler):
 
 @pytest.mark.slow
 @pytest.mark.full_compiler
+def test_a_plain_call_with_the_compiler_as_users_have_it(sampler):
+    assert_mean(sampler.run(KEY, jnp.zeros(())), sampler.mean)
+
+
+@pytest.mark.slow(optimised=False)
 def test_under_jit_and_vmap(sampler):
     shifts = jnp.array([0.0, 5.0])
     draws = jax.jit(jax.vmap(sampler.run))(jax.random.split(KEY), shifts)

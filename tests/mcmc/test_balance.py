@@ -43,7 +43,7 @@ def test_a_wrong_conditional_is_reported(error, name):
         by_draws(KEY, **error).check()
 
 
-@pytest.mark.slow(optimised=False)
+@pytest.mark.slow
 def test_right_conditionals_raise_at_most_two_alarms_in_two_hundred_runs():
     assert sum(not by_draws(key).ok for key in jax.random.split(KEY, 200)) <= 2
 
