@@ -42,7 +42,7 @@ def on_host(tree: PyTree) -> PyTree:
 
 def on_device(tree: PyTree, *inputs: Any) -> PyTree:
     """NumPy's arrays as JAX's, with nothing compiled. If an input is pinned, they go there too."""
-    pinned = (x.sharding for x in inputs if getattr(x, "committed", False))
+    pinned = (x.sharding for x in inputs if is_eager() and getattr(x, "committed", False))
     where = next((each for each in pinned if len(each.device_set) == 1), None)
     return jax.tree.map(lambda x: jax.device_put(x, where) if isinstance(x, _ON_HOST) else x, tree)
 
