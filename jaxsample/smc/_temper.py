@@ -55,7 +55,8 @@ _LARGEST_STDERR, _STUCK_CORRELATION = 0.5, 0.9
 _PATIENCE = 32
 # The drifts that show a lag: after last moves that settled, and after those that left more than
 # this correlation. Starting again raises no alarm, so less calls for it than for a report.
-_DRIFTS_TO_RESTART, _DRIFTS_TO_REPORT, _UNSETTLED_CORRELATION = (4.5, 3.0), (6.0, 4.0), 0.2
+_DRIFTS_TO_RESTART, _UNSETTLED_CORRELATION = (4.5, 3.0), 0.2
+_DRIFTS_TO_REPORT, _TRACED_DRIFTS_TO_REPORT = (4.5, 4.0), (6.0, 4.0)
 _FEWEST_SURVIVORS = 50
 _MOST_MEASURED = 256
 
@@ -191,7 +192,8 @@ def _run(
         population = _anneal("Tempering again", job, _begin(job, size)[0], progress)
     particles = with_missed_modes(job, population, maxima)
     to_values = job.devices.replicate(target.to_values)
-    result, sample = _finish(population, particles, to_values, checks, job.devices)
+    drifts = _DRIFTS_TO_REPORT if is_eager() else _TRACED_DRIFTS_TO_REPORT
+    result, sample = _finish(population, particles, to_values, checks, drifts, job.devices)
     checks = (*result.checks, *rounding_problems(target, sample._replace(gives_evidence=True)))
     return result.replace(checks=checks, angles=target.names_of("circle"))
 
@@ -266,6 +268,7 @@ def _finish(
     particles: Particles,
     to_values: TracedFunction,
     checks: tuple[Problem, ...],
+    allowed_drifts: tuple[float, float],
     devices: Devices,
 ) -> tuple[Tempering, Sample]:
     size, positions, stderr = len(at.log_likelihoods), particles.positions, particles.stderr
@@ -292,7 +295,7 @@ def _finish(
             "out with -inf, not with a large penalty.",
         ),
         doubtful(
-            _has_lagged(at, _DRIFTS_TO_REPORT),
+            _has_lagged(at, allowed_drifts),
             "The particles lagged behind the rising power: the moves kept shifting their mean log "
             "likelihood, by {drift:.0f} standard errors. They may have missed a narrow part, such "
             "as a funnel's neck, and the evidence may be off by more than its stderr. Write the "
