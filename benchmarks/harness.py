@@ -50,7 +50,7 @@ def race(
     In each round, a function is called with new seeds until `burst_seconds` have passed. A very
     short job would otherwise be timed in the cold caches that the one before it left. Unless
     `every_round` is set, a slow contender sits out the later rounds. With `wakes`, an untimed call
-    comes first, as a GPU that has idled through a check takes milliseconds to wake.
+    comes first, so that none is timed on a GPU that has idled through a check.
     """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):

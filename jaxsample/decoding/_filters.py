@@ -97,8 +97,10 @@ def as_filters(batch: Shape, dtype: np.dtype, *values: Any) -> Filters:
     if not (all(type(value) in (int, float) for value in values) and may_keep_arrays()):
         return _checked(batch, dtype, *values)
     # Users free a device's memory by deleting all its arrays.
-    if any(leaf.is_deleted() for leaf in vars(_on_device(batch, dtype, *values)).values()):
-        _on_device.cache_clear()
+    kept = _on_device(batch, dtype, *values)
+    if not any(leaf.is_deleted() for leaf in vars(kept).values()):
+        return kept
+    _on_device.cache_clear()
     return _on_device(batch, dtype, *values)
 
 

@@ -29,7 +29,8 @@ class Stages:
     """A program for each stage. It suits any kernel, device and transformation."""
 
     def __init__(self, job: Job, functions: Functions) -> None:
-        self._job, self._functions = job, functions
+        # Without what is judged, or a new `judge` would compile the start again.
+        self._job, self._functions = job, functions._replace(judged=None)
         self._kernel, self._target = functions.kernel, functions.target
         self._origin = job.devices.replicate(job.target.centre), job.starts, job.num_chains
 
