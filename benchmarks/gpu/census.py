@@ -64,13 +64,12 @@ def _our_walk(key: jax.Array, starts: jax.Array, counts: jax.Array) -> Any:
     """The program for the draws. Its loop over blocks of steps counts as one turn."""
     kernel = js.mcmc.RandomWalk(1.7)
     job = set_up(chains.log_density, np.zeros(2), Devices(), kernel=kernel)
-    functions = job.kernel, job.log_density
-    state = job.kernel.init(job.log_density, starts.T)
+    state = job.transition.init(starts.T)
     zeros = jnp.zeros(len(starts))
     totals = zeros, zeros.astype(int), None
     first = programs.Chains(state, kernel.init_tuning(state), None, None, *totals)
-    store = programs.empty_segment(*functions, first, num_draws=1)
-    return programs.draw(key, *functions, first, store, None, *counts)
+    store = programs.empty_segment(job.transition, first, num_draws=1)
+    return programs.draw(key, job.transition, first, store, None, *counts)
 
 
 def _blackjax_walk(key: jax.Array, starts: jax.Array, counts: jax.Array) -> Any:

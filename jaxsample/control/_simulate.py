@@ -12,7 +12,7 @@ from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, is_concrete
 from jaxsample._core.memory import require_room
 from jaxsample._core.moves import is_coarse, lost_moves, try_moves
-from jaxsample._core.report.problems import Checked, Problem, announce, invalid
+from jaxsample._core.report.problems import Checked, Problem, announce, problem_in_series
 from jaxsample._core.scan import scan_steps
 from jaxsample._core.series import as_data
 from jaxsample._core.struct import Struct
@@ -112,5 +112,5 @@ def _planned_move(system: System, key: Array, x: PyTree, u: Array) -> PyTree:
 
 @tuned_jit()
 def _judge(ok: Array, x: PyTree) -> tuple[Problem, Array]:
-    problem = invalid(~ok.all(), "At step {step}: " + Plan.MESSAGES[1], step=ok.argmin())
+    problem = problem_in_series(Plan, ~ok, 1, invalidates=True)
     return problem, any_of(jax.tree.map(is_coarse, x))

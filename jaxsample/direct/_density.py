@@ -19,9 +19,8 @@ from jaxsample._core.arguments import (
     require,
 )
 from jaxsample._core.distributions import as_pair, is_distribution
-from jaxsample._core.numerics.float64 import kept_wide, precision_of
+from jaxsample._core.numerics.float64 import float64_note, kept_wide, precision_of, turns_to_float64
 from jaxsample._core.numerics.namespace import namespace_of, on_device, on_host
-from jaxsample._core.numerics.rerun import float64_note, turns_to_float64
 from jaxsample._core.numerics.rounding import USE_FLOAT64, coarse_density
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import Checked, any_occurred, doubtful, invalid
@@ -108,6 +107,9 @@ def from_density(
     if lower.ndim or upper.ndim:
         raise ValueError("lower and upper must be single numbers; from_density has one dimension.")
     require(lower < upper, "lower must be less than upper; got {a} and {b}.", a=lower, b=upper)
+    with np.errstate(over="ignore"):
+        is_too_wide = is_finite(lower) & is_finite(upper) & ~is_finite(upper - lower)
+    require(~is_too_wide, "upper - lower overflows. For the whole line, leave both out.")
     require(is_finite(near), "near must hold finite numbers.")
     require(tolerance > 0, "tolerance must be positive; got {given}.", given=tolerance)
     count = as_count("num_cells", num_cells, minimum=2**10, maximum=2**22)

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxsample import random
 from jaxsample._core.arguments import Shape, as_count, as_key, require, shape_for
-from jaxsample._core.numerics.compensated import two_sum
+from jaxsample._core.numerics.elementary import two_sum
 from jaxsample._core.platform import noise_block_size
 from jaxsample._core.xla.fusion import top_k
 from jaxsample._core.xla.tuned_jit import tuned_jit

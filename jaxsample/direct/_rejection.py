@@ -14,7 +14,7 @@ from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key, as_real, is_concrete, is_finite, require
 from jaxsample._core.batches import batch_size
 from jaxsample._core.loop import ChunkedLoop
-from jaxsample._core.numerics.rerun import float64_note, turns_to_float64
+from jaxsample._core.numerics.float64 import float64_note, turns_to_float64
 from jaxsample._core.numerics.rounding import coarse_density
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import Checked, any_occurred, blank_if, invalid, is_invalid

@@ -10,8 +10,8 @@ from jaxtyping import Array, ArrayLike, PyTree
 from jaxsample import random
 from jaxsample._core.arguments import as_key
 from jaxsample._core.distributions import as_pair
+from jaxsample._core.numerics.float64 import turns_to_float64
 from jaxsample._core.numerics.moments import RunningMoments
-from jaxsample._core.numerics.rerun import turns_to_float64
 from jaxsample._core.parallel.devices import MeshLike, as_devices
 from jaxsample._core.parallel.mesh_calls import takes_mesh
 from jaxsample._core.report.problems import Problem

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 from jaxsample import random
 from jaxsample._core.arguments import as_flag, as_key, require
 from jaxsample._core.distributions import is_distribution
-from jaxsample._core.numerics.rerun import turns_to_float64
+from jaxsample._core.numerics.float64 import turns_to_float64
 from jaxsample._core.numerics.rounding import coarse_density
 from jaxsample._core.parallel.devices import Devices, MeshLike, as_devices
 from jaxsample._core.parallel.mesh_calls import takes_mesh

@@ -18,8 +18,8 @@ from jaxsample._core.arguments import (
     require,
     shape_for,
 )
+from jaxsample._core.numerics.float64 import turns_to_float64
 from jaxsample._core.numerics.moments import RunningMoments
-from jaxsample._core.numerics.rerun import turns_to_float64
 from jaxsample._core.numerics.rounding import USE_FLOAT64, imprecise, spacing
 from jaxsample._core.parallel.devices import MeshLike, as_devices
 from jaxsample._core.parallel.mesh_calls import takes_mesh

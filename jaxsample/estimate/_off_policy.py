@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsample._core.arguments import as_choice, as_real, require
+from jaxsample._core.numerics.float64 import turns_to_float64
 from jaxsample._core.numerics.moments import RunningMoments, rounding_error, standard_error
-from jaxsample._core.numerics.rerun import turns_to_float64
 from jaxsample._core.numerics.rounding import imprecise
 from jaxsample._core.report.names import Name
 from jaxsample._core.report.problems import Problem, doubtful, invalid

@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_choice, as_count, as_key, as_real, require
+from jaxsample._core.numerics.float64 import turns_to_float64
 from jaxsample._core.numerics.moments import RunningMoments, rounding_error, standard_error
-from jaxsample._core.numerics.rerun import turns_to_float64
 from jaxsample._core.parallel.devices import MeshLike, as_devices
 from jaxsample._core.parallel.mesh_calls import takes_mesh
 from jaxsample._core.report.problems import Problem, invalid

@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import is_concrete
-from jaxsample._core.numerics.float64 import kept_wide, precision_of
-from jaxsample._core.numerics.rerun import float64_note
+from jaxsample._core.numerics.float64 import float64_note, kept_wide, precision_of
 from jaxsample._core.report.problems import Checked, blank_if, is_invalid
 from jaxsample._core.struct import static
 from jaxsample._core.tracing.functions import TracedFunction, evaluate

@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 from jaxsample import random
 from jaxsample._core.batches import even_batches, widest_array
 from jaxsample._core.memory import require_room
-from jaxsample._core.numerics.compensated import two_sum
+from jaxsample._core.numerics.elementary import two_sum
 from jaxsample._core.platform import cache_batch_size
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import num_bytes

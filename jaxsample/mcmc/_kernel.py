@@ -2,6 +2,7 @@
 position, a state or an info ends in the chain axis."""
 
 import copy
+import math
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -140,6 +141,29 @@ class Kernel(Struct):
         changed = copy.copy(self)
         vars(changed).update(fields)
         return changed
+
+
+class Wrapper(Kernel):
+    """Base class of kernels that hold others, from whose needs their sizes follow."""
+
+    def default_chains(self, dimension: int) -> int:
+        needs = (kernel.default_chains(size) for size, kernel in self._kernels(dimension))
+        return max(needs, default=default_num_chains())
+
+    def num_groups(self, dimension: int, num_chains: int) -> int:
+        groups = (kernel.num_groups(size, num_chains) for size, kernel in self._kernels(dimension))
+        return math.gcd(num_chains, *groups)
+
+    def default_warmup(self, dimension: int, num_chains: int) -> int:
+        needs = (k.default_warmup(size, num_chains) for size, k in self._kernels(dimension))
+        return max([self._least_warmup(dimension), *needs])
+
+    def _kernels(self, dimension: int) -> list[tuple[int, Kernel]]:
+        """Each inner kernel, after the dimension that it moves."""
+        raise NotImplementedError
+
+    def _least_warmup(self, dimension: int) -> int:
+        raise NotImplementedError
 
 
 def log_densities(target: LogDensity, positions: PyTree) -> Float[Array, " chain"]:

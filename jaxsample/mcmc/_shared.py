@@ -4,7 +4,7 @@ from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._driver.job import Job, Quantities, Store, set_up
 from jaxsample.mcmc._driver.lengths import FIXED_FACTOR, MOST_STEPS
 from jaxsample.mcmc._driver.run import Driver, RunPlan
-from jaxsample.mcmc._driver.split import devices_of, split_over
+from jaxsample.mcmc._driver.transition import Transition
 from jaxsample.mcmc._flat import Layout, flatten
 from jaxsample.mcmc._kernel import require_nestable
 from jaxsample.mcmc._modes.climb import FlatDensity

@@ -13,7 +13,7 @@ from jaxsample import random
 from jaxsample._core.arguments import as_flag, as_key, require
 from jaxsample._core.batches import even_batches
 from jaxsample._core.memory import require_room
-from jaxsample._core.numerics.compensated import two_sum
+from jaxsample._core.numerics.elementary import two_sum
 from jaxsample._core.numerics.rounding import USE_FLOAT64, spacing
 from jaxsample._core.parallel.sharding import (
     Axes,

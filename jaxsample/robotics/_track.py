@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsample import random
 from jaxsample._core.arguments import as_key
-from jaxsample._core.report.problems import Checked, Problem, announce, doubtful, invalid
+from jaxsample._core.report.problems import Checked, Problem, announce, doubtful, problem_in_series
 from jaxsample._core.scan import scan_steps
 from jaxsample._core.series import as_series
 from jaxsample._core.struct import Struct
@@ -114,18 +114,11 @@ class _Log(Struct):
 
 @tuned_jit()
 def _judge(faults: Array, updated: Array, observations: PyTree) -> tuple[Problem, ...]:
-    is_invalid, is_lost = faults == INVALID, faults == LOST
+    is_too_lost = (faults[-1] == LOST) | ((faults == LOST).mean() > _MOST_LOST_SHARE)
     has_readings = any_of(jax.tree.map(jnp.isfinite, observations))
     return (
-        invalid(
-            is_invalid.any(), "At step {step}: " + Fix.MESSAGES[INVALID], step=is_invalid.argmax()
-        ),
-        doubtful(
-            is_lost[-1] | (is_lost.mean() > _MOST_LOST_SHARE),
-            "At step {step} ({count} in all): " + Fix.MESSAGES[LOST],
-            step=is_lost.argmax(),
-            count=is_lost.sum(),
-        ),
+        problem_in_series(Fix, faults, INVALID, invalidates=True),
+        problem_in_series(Fix, faults, LOST).replace(occurred=is_too_lost),
         doubtful(
             (faults[-1] == UNSEEN) | (has_readings & ~updated.any()),
             "At the end: " + Fix.MESSAGES[UNSEEN],

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxsample._core.numerics.compensated import two_sum
+from jaxsample._core.numerics.elementary import two_sum
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import take
 

@@ -4,17 +4,15 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from jaxsample._core.numerics.rounding import COARSEST_LOG_DENSITY, USE_FLOAT64, spacing
 from jaxsample._core.report.problems import (
     Problem,
     RowChecked,
-    doubtful,
     fault_if,
     first_fault,
-    invalid,
+    problem_in_series,
 )
 from jaxsample._core.trees import all_finite
 from jaxsample.smc._cloud import Weighing
@@ -75,17 +73,7 @@ def fault_of(
 
 def problems_of(faults: Int[Array, " steps"]) -> tuple[Problem, ...]:
     """Each kind of fault, with the first step that had it."""
-    codes = [code for code in Faulty.MESSAGES if code != SPENT]
-    hits = faults == np.array(codes, np.int8)[:, None]
-    firsts, counts = hits.argmax(1), hits.sum(1)
-    return tuple(
-        invalid(count > 0, "At step {step}: " + Faulty.MESSAGES[code], step=first)
-        if code in _INVALID
-        else doubtful(
-            count > 0,
-            "At step {step} ({count} in all): " + Faulty.MESSAGES[code],
-            step=first,
-            count=count,
-        ).replace(rounding=_TOO_LARGE if code == COARSE else None)
-        for code, first, count in zip(codes, firsts, counts, strict=True)
-    )
+    codes = (code for code in Faulty.MESSAGES if code != SPENT)
+    problems = {code: problem_in_series(Faulty, faults, code, code in _INVALID) for code in codes}
+    problems[COARSE] = problems[COARSE].replace(rounding=_TOO_LARGE)
+    return tuple(problems.values())

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.numerics.rerun import float64_note
+from jaxsample._core.numerics.float64 import float64_note
 from jaxsample._core.report.names import named_leaves
 from jaxsample._core.report.problems import Checked
 from jaxsample._core.report.tables import format_elements

@@ -17,8 +17,7 @@ from jaxsample import random
 from jaxsample._core.arguments import as_count, as_key
 from jaxsample._core.distributions import nan_as_impossible
 from jaxsample._core.memory import require_room
-from jaxsample._core.numerics.float64 import in_float64
-from jaxsample._core.numerics.rerun import float64_note
+from jaxsample._core.numerics.float64 import float64_note, in_float64
 from jaxsample._core.report.problems import (
     Checked,
     Problem,

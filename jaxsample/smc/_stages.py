@@ -17,8 +17,8 @@ from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct
 from jaxsample._core.trees import cast_like
 from jaxsample._core.xla.fusion import materialize, short_loop
-from jaxsample.mcmc import HMC, Kernel, log_densities
-from jaxsample.mcmc._shared import BatchedTarget, devices_of
+from jaxsample.mcmc import log_densities
+from jaxsample.mcmc._shared import BatchedTarget, Transition
 from jaxsample.random._shared import draw_batch
 from jaxsample.smc._cloud import ancestors_of, pick_across
 from jaxsample.smc._evidence import Evidence
@@ -63,30 +63,33 @@ class Population(Struct):
 
 
 class Annealing(Struct):
-    """A stage makes `patience` times the moves that lower its correlation, up to `max_moves`."""
+    """A stage makes `patience` times the moves that lower its correlation, up to `max_moves`.
+
+    Attributes:
+        on_likelihood: the transition whose target is the log likelihood alone.
+    """
 
     key: Array
     prior: Distribution
-    log_likelihood: BatchedTarget
-    kernel: Kernel
+    on_likelihood: Transition
     ess_share: ArrayLike
     max_moves: ArrayLike
     patience: ArrayLike
 
     @property
     def devices(self) -> Devices:
-        return devices_of(self.kernel)
+        return self.on_likelihood.devices
 
     @property
-    def posterior(self) -> BatchedTarget:
-        return self._at(jnp.float32(1))
+    def posterior(self) -> Any:
+        return self._at(jnp.float32(1)).target
 
     def begin(self, size: int) -> tuple[Population, tuple[Problem, ...]]:
         positions = draw_batch(self.prior.sample, random.fold_in(self.key, 0), size, axis=-1)
         positions = self.devices.split(positions)
         log_likelihoods = self._log_likelihoods(positions)
         zero, count = jnp.zeros((), log_likelihoods.dtype), jnp.zeros((), np.int32)
-        state = self.kernel.init(self._at(zero + 1), positions)
+        state = self._at(zero + 1).init(positions)
         population = Population(
             state=state,
             log_likelihoods=log_likelihoods,
@@ -102,13 +105,13 @@ class Annealing(Struct):
             largest_drift=zero,
             is_done=~jnp.isfinite(log_likelihoods.max()),
         )
-        return self.devices.split_where(size, population), self.kernel.check(state)
+        return self.devices.split_where(size, population), self.on_likelihood.check(state)
 
     def refitted(self, at: Population) -> Population:
         """Before each stage. Outside `jit` it runs on NumPy, as it would compile for seconds."""
-        if not self._refits_between_stages:
+        if not self.on_likelihood.can_refit_on_host:
             return at
-        tuning = self.kernel.refresh(on_host(at.tuning) if is_eager() else at.tuning)
+        tuning = self.on_likelihood.kernel.refresh(on_host(at.tuning) if is_eager() else at.tuning)
         with np.errstate(all="ignore"):
             tuning = tuning.refit_if_due(namespace_of(tuning.next_refit).float32(_PROGRESS))
         return at.replace(tuning=cast_like(tuning, at.tuning))
@@ -146,26 +149,24 @@ class Annealing(Struct):
         )
         return self.devices.split_where(len(after), population)
 
-    @property
-    def _refits_between_stages(self) -> bool:
-        """Only a plain HMC's metric can be refitted apart from its moves."""
-        return type(self.kernel) is HMC
-
     def _first_tuning(self, state: Any) -> Any:
-        tuning = self.kernel.init_tuning(state)
-        if not self._refits_between_stages:
+        kernel = self.on_likelihood.kernel
+        tuning = kernel.init_tuning(state)
+        if not self.on_likelihood.can_refit_on_host:
             return tuning
         # The first stage's metric is fitted to the prior.
-        gradient = self.kernel.init(self.prior.log_prob, state.position).gradient
-        return tuning.replace(history=tuning.history.record(state.flat, jnp.nan_to_num(gradient)))
+        gradient = kernel.init(self.prior.log_prob, state.position).gradient
+        gradient = jnp.nan_to_num(gradient, posinf=0, neginf=0)
+        return tuning.replace(history=tuning.history.record(state.flat, gradient))
 
-    def _at(self, beta: Array) -> BatchedTarget:
-        return self.log_likelihood.tempered(beta, self.prior.log_prob)
+    def _at(self, beta: Array) -> Transition:
+        target = BatchedTarget.of(self.on_likelihood.target).tempered(beta, self.prior.log_prob)
+        return self.on_likelihood.replace(target=target)
 
     def _log_likelihoods(self, positions: PyTree) -> Array:
         # Rounding may put a draw on a bound, where it has no position.
         is_inside = log_densities(self.prior.log_prob, positions) > -jnp.inf
-        found = self.devices.shard_map(log_densities, self.log_likelihood, positions)
+        found = self.devices.shard_map(log_densities, self.on_likelihood.target, positions)
         return jnp.where(is_inside, found, -jnp.inf)
 
     def _raised(self, at: Population) -> tuple[Array, Array, Any]:
@@ -173,17 +174,13 @@ class Annealing(Struct):
         beta = self._next_beta(at.log_likelihoods, at.beta)
 
         def rescaled() -> tuple[Array, Array, Any]:
-            prior, growth = self.prior.log_prob, beta / at.beta
-            return (
-                beta,
-                at.log_likelihoods,
-                self.kernel.rescale(self._at(beta), at.state, prior, growth),
-            )
+            state = self._at(beta).rescale(at.state, self.prior.log_prob, beta / at.beta)
+            return beta, at.log_likelihoods, state
 
         def afresh() -> tuple[Array, Array, Any]:
             exact = self._log_likelihoods(at.state.position)
             beta = self._next_beta(exact, at.beta)
-            return beta, exact, self.kernel.init(self._at(beta), at.state.position)
+            return beta, exact, self._at(beta).init(at.state.position)
 
         return lax.cond(beta <= _MOST_GROWTH * at.beta, rescaled, afresh)
 
@@ -208,16 +205,15 @@ class Annealing(Struct):
     def _moved(
         self, key: Array, beta: Array, state: Any, before: Array, tuning: Any
     ) -> tuple[Any, ...]:
-        kernel: Any = self.kernel
-        target = self._at(beta)
-        adapt = kernel.learn if self._refits_between_stages else kernel.adapt
+        transition = self._at(beta)
+        kernel: Any = transition.kernel
+        adapt = kernel.learn if transition.can_refit_on_host else transition.adapt
         allowed = jnp.where(beta < 1, _CORRELATION, _LAST_CORRELATION)
 
         def move(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             state, _, tuning, count, _, due = carry
-            state, info = kernel.move(
-                kernel.noise(random.fold_in(key, count), state), target, state, tuning
-            )
+            noise = transition.noise(random.fold_in(key, count), state)
+            state, info = transition.move(noise, state, tuning)
             tuning = adapt(tuning, state, info, jnp.float32(_PROGRESS))
             gains = state.log_density - log_densities(self.prior.log_prob, state.position)
             after = (gains / beta).astype(before.dtype)

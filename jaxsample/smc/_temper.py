@@ -13,9 +13,8 @@ from jaxsample._core.arguments import as_count, as_key, as_setting, require
 from jaxsample._core.batches import memory_batch_size
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.memory import require_room
-from jaxsample._core.numerics.float64 import with_enough_precision
+from jaxsample._core.numerics.float64 import float64_note, with_enough_precision
 from jaxsample._core.numerics.namespace import on_host
-from jaxsample._core.numerics.rerun import float64_note
 from jaxsample._core.numerics.rounding import coarse_density, coarse_positions
 from jaxsample._core.parallel.devices import Devices, MeshLike, as_devices, is_readable
 from jaxsample._core.parallel.mesh_calls import takes_mesh
@@ -39,7 +38,7 @@ from jaxsample._core.xla.batch_last import suits_plain_loops
 from jaxsample._core.xla.precompile import precompile
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc import HMC, Kernel
-from jaxsample.mcmc._shared import BatchedTarget, require_nestable, split_over, unwrapped
+from jaxsample.mcmc._shared import BatchedTarget, Transition, require_nestable, unwrapped
 from jaxsample.smc._cloud import USUAL_PARTICLES
 from jaxsample.smc._posterior import as_posterior, undeclared_simplex
 from jaxsample.smc._reweigh import Particles, search, with_missed_modes
@@ -161,14 +160,13 @@ def temper(
         held = _WORKING_COPIES * size * num_bytes(position)
         require_room("The particles", held, "Use fewer.", devices.free_memory)
         own = kernel.with_constraints(posterior.target).prepare(posterior.log_likelihood, position)
-        own, dimension = split_over(devices, own), dimension_of(position)
-        own.num_groups(dimension, size)
+        part = memory_batch_size(batch_size, share, posterior.log_likelihood)
+        transition = Transition(own, BatchedTarget.of(posterior.log_likelihood, part), devices)
+        transition.num_groups(dimension := dimension_of(position), size)
         warmup = own.default_warmup(dimension, size)
         most = warmup // 16 if max_moves is None else max_moves
         most = as_count("max_moves", most, maximum=2**20)
-        part = memory_batch_size(batch_size, share, posterior.log_likelihood)
-        costly = BatchedTarget.of(posterior.log_likelihood, part)
-        job = Annealing(key, posterior.prior, costly, own, ess_share, np.int32(most), np.int32(1))
+        job = Annealing(key, posterior.prior, transition, ess_share, np.int32(most), np.int32(1))
         most_again = warmup if max_moves is None else most
         return _run(devices.replicate(job), posterior.target, size, most_again, progress)
 
@@ -228,7 +226,7 @@ def _begin(job: Annealing, size: int) -> tuple[Population, tuple[Problem, ...]]:
     population, checks = job.begin(size)
     survivors = (population.log_likelihoods > -jnp.inf).sum()
     first = jax.tree.map(lambda leaf: leaf[..., 0], population.state.position)
-    likelihood = traced_functions(job.log_likelihood)[0]
+    likelihood = traced_functions(job.on_likelihood.target)[0]
     return population, (
         *stray_indices(likelihood, first),
         invalid(

@@ -28,8 +28,11 @@ from jaxsample.targets._supports import cut_open, kind_of, off_zero
 from jaxsample.targets._target import Target
 
 
-def as_target(target: Any, init: PyTree, constraints: PyTree) -> Target:
-    """A target centred on `init`, from a `Target`, a distribution or a log-density function."""
+def as_target(target: Any, init: PyTree, constraints: PyTree, name: str = "init") -> Target:
+    """A target centred on `init`, from a `Target`, a distribution or a log-density function.
+
+    Errors call `init` by `name`.
+    """
     given, init = init, widened(as_arrays("init", init))
     if isinstance(target, Target):
         if constraints is not None:
@@ -54,7 +57,7 @@ def as_target(target: Any, init: PyTree, constraints: PyTree) -> Target:
         target = target.replace(source=target.source.replace(order=key_order(given)))
     if not sum(leaf.size for leaf in jax.tree.leaves(target.centre)):
         raise ValueError("init holds no numbers, so there is nothing to sample.")
-    _require_finite("init", target.centre)
+    _require_finite(name, target.centre)
     return target
 
 

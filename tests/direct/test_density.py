@@ -156,6 +156,8 @@ def test_under_vmap_each_sampler_has_its_own_verdict():
     assert np.isnan(draws[1]).all()
     with pytest.raises(ValueError, match="lower must be less than upper"):
         draw(-1.0)
+    with pytest.raises(ValueError, match="upper - lower overflows"):
+        js.direct.from_density(lambda x: -(x**2), -3e38, 3e38)
 
 
 def test_a_plain_call_compiles_only_the_density_and_agrees_with_the_compiled_one():

@@ -49,6 +49,7 @@ def nan_gradient(x):
         ({"judge": ["y"]}, ValueError, r"judge names \['y'\]"),
         ({"starts": np.zeros(4)}, ValueError, "not both"),
         ({"init": None, "starts": 0.0}, ValueError, "one row per chain"),
+        ({"init": None, "starts": np.r_[np.nan, 1]}, ValueError, "^starts must be finite"),
         ({"init": None, "starts": np.zeros(4), "num_chains": 5}, ValueError, "4 rows"),
         ({"init": None, "starts": np.r_[1, -1.0], "target": jnp.log}, js.SamplingError, "at 1 of"),
     ],

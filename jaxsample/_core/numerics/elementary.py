@@ -100,3 +100,10 @@ def matmul(left: Array, right: Array) -> Array:
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
         return left @ right
     return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """`a + b` as it is rounded, and the exact remainder (Knuth)."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from jaxsample._core.numerics.narrowing import NeedsFloat64, rounding_errors
 from jaxsample._core.ordered import map_in_order
 from jaxsample._core.platform import is_eager
-from jaxsample._core.report.problems import Checked, Problem, describe
+from jaxsample._core.report.problems import Checked, Problem, announce, describe
 
 _PLATFORMS_WITH_FLOAT64 = ("cpu", "gpu")
 _DRAWS_SEEN, _MOST_BLUR = 32, 1e-4
@@ -130,3 +130,20 @@ def keeps_float64[**P, R](function: Callable[P, R]) -> Callable[P, R]:
 def precision_of(reason: str | None) -> contextlib.AbstractContextManager[None]:
     """For work on something that the library made in float64 for `reason`, if there is one."""
     return contextlib.nullcontext() if reason is None else widening(reason)
+
+
+def turns_to_float64[**P, Result: Checked](function: Callable[P, Result]) -> Callable[P, Result]:
+    """Run it again from the user's own arguments if it reports rounding, then warn or raise."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Result:
+        result = with_enough_precision(lambda: function(*widened(args), **widened(kwargs)))
+        announce(result)
+        return result
+
+    return call
+
+
+def float64_note(reason: str | None) -> str:
+    """The end of a result's printed form."""
+    return "" if reason is None else f"\nIt ran in float64. {reason}"

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxsample._core.numerics.compensated import two_sum
+from jaxsample._core.numerics.elementary import two_sum
 from jaxsample._core.struct import Struct
 from jaxsample._core.xla.fusion import fused_sum_length, materialize
 

@@ -231,6 +231,16 @@ def warn(message: str) -> None:
     warnings.warn(message, SamplingWarning, stacklevel=1 + len(list(ours)))
 
 
+def problem_in_series(
+    kind: type[RowChecked], faults: Array, fault: int, invalidates: bool = False
+) -> Problem:
+    """One of the faults that a run's steps may report, as a problem of the whole run."""
+    hits = faults == fault
+    when = "At step {step}: " if invalidates else "At step {step} ({count} in all): "
+    details = {"step": hits.argmax(), "count": hits.sum()}
+    return Problem(hits.any(), details, when + kind.MESSAGES[fault], invalidates)
+
+
 def fault_if(condition: ArrayLike, fault: int) -> Array:
     return jnp.where(condition, np.int8(fault), np.int8(0))
 

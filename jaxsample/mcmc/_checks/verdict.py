@@ -18,7 +18,8 @@ from jaxsample.diagnostics._shared import screen, screening_stride
 from jaxsample.mcmc._checks.agreement import FOR_MODES, MIN_ESS, disagreement, unmoved_integers
 from jaxsample.mcmc._checks.superchains import NUM_SUPERCHAINS, count_starts
 from jaxsample.mcmc._driver.programs import Chains
-from jaxsample.mcmc._kernel import Kernel, Report
+from jaxsample.mcmc._driver.transition import Transition
+from jaxsample.mcmc._kernel import Report
 from jaxsample.mcmc._tuning.far_tails import runaway
 
 MOST_DIVERGENT_SHARE = 0.004
@@ -52,7 +53,7 @@ class Verdict(Struct):
 def judge_run(
     history: PyTree,
     starts: PyTree,
-    kernel: Kernel,
+    transition: Transition,
     chains: Chains,
     ends: tuple[PyTree, Array],
     num_steps: int,
@@ -60,7 +61,7 @@ def judge_run(
     num_groups: int,
 ) -> Verdict:
     """Judge a run by its `screened_history` and its `last_draws`."""
-    report = Report({}, ()) if chains.tallies is None else _report(kernel, chains)
+    report = Report({}, ()) if chains.tallies is None else _report(transition, chains)
     totals = (*ends, chains.acceptance, chains.divergences)
     verdict = _judge(
         history, starts, *totals, num_steps, scattered=scattered, num_groups=num_groups
@@ -75,8 +76,8 @@ def last_draws(state: Any) -> tuple[PyTree, Array]:
 
 
 @tuned_jit()
-def _report(kernel: Kernel, chains: Chains) -> Report:
-    return kernel.report(chains.tuning, chains.tallies)
+def _report(transition: Transition, chains: Chains) -> Report:
+    return transition.devices.replicate(transition.kernel.report(chains.tuning, chains.tallies))
 
 
 @numpy_or_jit(static_argnames="derived")

@@ -19,7 +19,7 @@ from jaxsample._core.trees import count_rows, dimension_of, num_bytes
 from jaxsample.diagnostics._shared import SCREENED_DRAWS, screened_per_chain
 from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._checks.superchains import count_starts
-from jaxsample.mcmc._driver.split import split_over
+from jaxsample.mcmc._driver.transition import Transition
 from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._kernels.gibbs import Gibbs
 from jaxsample.mcmc._kernels.hmc import HMC
@@ -56,8 +56,9 @@ class Job(Struct):
     kept_names: tuple[str, ...] = static()
 
     @property
-    def log_density(self) -> BatchedTarget:
-        return BatchedTarget.of(self.target.log_density, self.batch_size)
+    def transition(self) -> Transition:
+        target = BatchedTarget.of(self.target.log_density, self.batch_size)
+        return Transition(self.kernel, target, self.devices)
 
     @property
     def is_scattered(self) -> bool:
@@ -115,8 +116,7 @@ class Job(Struct):
     def is_refitted_on_host(self) -> bool:
         """Whether HMC's metric is refitted on NumPy, so that all stages can share one program."""
         is_small = self.num_chains * dimension_of(self.target.centre) <= _MOST_REFITTED_ON_HOST
-        suits = is_small and type(self.kernel) is HMC and self.devices.mesh is None
-        return suits and is_eager() and on_cpu()
+        return is_small and self.transition.can_refit_on_host and is_eager() and on_cpu()
 
     @property
     def is_streamed(self) -> bool:
@@ -158,12 +158,12 @@ def set_up(
         # An exact draw that rounds onto a bound is kept, so no mass is lost there.
         checked = (x for x in target.treatments if x[1] == "circle" or not kernel.is_drawn(x[0]))
         target = target.replace(treatments=tuple(checked))
-    split, dimension = split_over(devices, kernel), dimension_of(target.centre)
-    usual = split.default_chains(dimension)
-    if lone_chains and split.num_groups(dimension, usual) == usual:
+    transition, dimension = Transition(kernel, target, devices), dimension_of(target.centre)
+    usual = transition.default_chains(dimension)
+    if lone_chains and transition.num_groups(dimension, usual) == usual:
         usual = lone_chains
     num_chains = _count_chains(num_chains, starts, usual)
-    num_groups = split.num_groups(dimension, num_chains)
+    num_groups = transition.num_groups(dimension, num_chains)
     if starts is None and not has_density:
         # Nothing says where the support ends, so the chains cannot be scattered.
         starts = jax.tree.map(
@@ -205,7 +205,7 @@ def _resolve_starts(
         if isinstance(target, Target)
         else in_order_of(given, jax.tree.map(lambda leaf: leaf[0], starts))
     )
-    target = as_target(target, example, constraints)
+    target = as_target(target, example, constraints, "starts")
     return target, unconstrain_starts(target, starts)
 
 

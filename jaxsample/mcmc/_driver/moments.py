@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxsample._core.numerics.compensated import two_sum
+from jaxsample._core.numerics.elementary import two_sum
 from jaxsample._core.report.names import named_leaves, names_of
 from jaxsample._core.struct import Struct, static
 from jaxsample.diagnostics import Summary

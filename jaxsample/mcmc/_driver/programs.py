@@ -1,6 +1,6 @@
 """The compiled parts of a run. Bounds, lengths and thinning are traced, so they compile nothing."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxsample._core.arguments import is_concrete
-from jaxsample._core.distributions import example_key
 from jaxsample._core.numerics.namespace import cond, on_host
 from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.platform import is_eager
@@ -19,22 +18,12 @@ from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.batch_last import suits_plain_loops
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._driver.draw_buffer import DrawBuffer, DrawTransform, Sizes
-from jaxsample.mcmc._driver.split import devices_of
 from jaxsample.mcmc._driver.steps import Steps
-from jaxsample.mcmc._kernel import Kernel, LogDensity
+from jaxsample.mcmc._driver.transition import Transition
 
 # Shares of warm-up at which the chains' progress is reviewed, and stragglers are restarted.
 _REVIEW_SHARES = (0.15, 0.22, 0.29, 0.36, 0.43, 0.5)
 _CARRIED = ("state", "tuning", "acceptance", "divergences", "tallies")
-
-
-class Functions(NamedTuple):
-    """A job's functions, with their data on its devices."""
-
-    kernel: Kernel
-    target: LogDensity
-    to_values: TracedFunction
-    judged: TracedFunction | None
 
 
 class Chains(Struct):
@@ -61,50 +50,28 @@ def as_counts(*counts: Any) -> Any:
     return (np if is_concrete(counts) else jnp).array(counts, np.int32)
 
 
-@tuned_jit()
-def _move(kernel: Kernel, noise: PyTree, target: LogDensity, state: Any, tuning: Any) -> Any:
-    """Jitted so that it is traced once for all its uses."""
-    return kernel.move(noise, target, state, tuning)
+def _suits_plain_loops(key: Array, transition: Transition, chains: Chains, *_: Any) -> bool:
+    return suits_plain_loops(transition, chains.acceptance.size // transition.devices.count)
 
 
-def shapes_of_step(kernel: Kernel, target: LogDensity, state: Any, tuning: Any) -> tuple[Any, Any]:
-    """Of the state and the info that a step gives."""
-
-    def one_step(key: Array, state: Any, tuning: Any) -> Any:
-        return _move(kernel, kernel.noise(key, state), target, state, tuning)
-
-    return jax.eval_shape(one_step, example_key(), state, tuning)
-
-
-def _suits_plain_loops(
-    key: Array, kernel: Kernel, target: LogDensity, chains: Chains, *_: Any
-) -> bool:
-    return suits_plain_loops((kernel, target), chains.acceptance.size // devices_of(kernel).count)
-
-
-def placed(kernel: Kernel, chains: Chains, *others: PyTree) -> Any:
+def placed(transition: Transition, chains: Chains, *others: PyTree) -> Any:
     """On the same devices after every program, so that the next does not compile again."""
-    return devices_of(kernel).split_where(chains.acceptance.size, (chains, *others))
+    return transition.devices.split_where(chains.acceptance.size, (chains, *others))
 
 
 @tuned_jit(plain_loops=_suits_plain_loops)
 def warm_up(
-    key: Array,
-    kernel: Kernel,
-    target: LogDensity,
-    chains: Chains,
-    start: Array,
-    stop: Array,
-    num_warmup: Array,
+    key: Array, transition: Transition, chains: Chains, start: Array, stop: Array, length: Array
 ) -> Chains:
-    """Warm-up steps `start` to `stop`."""
+    """Steps `start` to `stop` of a warm-up of that length."""
 
     def take_step(step: Array, noise: PyTree, chains: Chains) -> Chains:
-        state, info = _move(kernel, noise, target, chains.state, chains.tuning)
-        tuning = kernel.adapt(chains.tuning, state, info, progress_after(step, num_warmup))
-        return reviewed_if_due(kernel, chains.replace(state=state, tuning=tuning), step, num_warmup)
+        state, info = transition.move(noise, chains.state, chains.tuning)
+        tuning = transition.adapt(chains.tuning, state, info, progress_after(step, length))
+        return reviewed_if_due(transition, chains.replace(state=state, tuning=tuning), step, length)
 
-    return placed(kernel, Steps(key, kernel, chains.state, start, stop).run(take_step, chains))[0]
+    steps = Steps(key, transition, chains.state, start, stop)
+    return placed(transition, steps.run(take_step, chains))[0]
 
 
 def progress_after(step: Any, num_warmup: Any) -> Any:
@@ -116,11 +83,11 @@ def review_steps(num_warmup: Any) -> Any:
     return (np.array(_REVIEW_SHARES) * num_warmup).astype(np.int32) - 1
 
 
-def reviewed_if_due(kernel: Kernel, chains: Chains, step: Any, num_warmup: Any) -> Chains:
+def reviewed_if_due(transition: Transition, chains: Chains, step: Any, num_warmup: Any) -> Chains:
     """After that warm-up step."""
 
     def review() -> tuple[Any, PyTree, Array]:
-        restarted = kernel.restart(chains.state, chains.anchor_log_density)
+        restarted = transition.restart(chains.state, chains.anchor_log_density)
         return restarted, restarted.position, restarted.log_density
 
     state, anchor, log_density = cond(
@@ -132,28 +99,26 @@ def reviewed_if_due(kernel: Kernel, chains: Chains, step: Any, num_warmup: Any) 
 
 
 @tuned_jit(static_argnames="num_draws")
-def empty_segment(kernel: Kernel, target: LogDensity, chains: Chains, num_draws: int) -> PyTree:
+def empty_segment(transition: Transition, chains: Chains, num_draws: int) -> PyTree:
     """Room for `num_draws` positions and their statistics, with the draw axis first."""
-    shapes = chains.state.position, _shapes_of_stats(kernel, target, chains)
+    shapes = chains.state.position, _shapes_of_stats(transition, chains)
     store = jax.tree.map(lambda leaf: jnp.zeros((num_draws, *leaf.shape), leaf.dtype), shapes)
-    return placed(kernel, chains, store)[1]
+    return placed(transition, chains, store)[1]
 
 
 @tuned_jit()
 def empty_buffer(
-    kernel: Kernel, target: LogDensity, transform: DrawTransform, chains: Chains, sizes: Sizes
+    transition: Transition, transform: DrawTransform, chains: Chains, sizes: Sizes
 ) -> DrawBuffer:
-    stats = _shapes_of_stats(kernel, target, chains)
-    return placed(
-        kernel, chains, DrawBuffer.empty(*transform(chains.state.position), stats, sizes)
-    )[1]
+    stats = _shapes_of_stats(transition, chains)
+    buffer = DrawBuffer.empty(*transform(chains.state.position), stats, sizes)
+    return placed(transition, chains, buffer)[1]
 
 
 @tuned_jit(plain_loops=_suits_plain_loops, donate_argnames="store")
 def draw(
     key: Array,
-    kernel: Any,
-    target: LogDensity,
+    transition: Transition,
     chains: Chains,
     store: PyTree,
     transform: DrawTransform | None,
@@ -171,10 +136,11 @@ def draw(
         num_warmup: only from `StagesWithHost`, which warms up with this program too. Unless it is
             0, `HMC.learn` follows each step, as in a warm-up of this length.
     """
+    kernel: Any = transition.kernel
 
     def move(step: Array, noise: PyTree, carry: tuple[Any, ...]) -> tuple[Any, PyTree]:
         state, tuning, acceptance, divergences, tallies = carry
-        state, info = _move(kernel, noise, target, state, tuning)
+        state, info = transition.move(noise, state, tuning)
         if num_warmup is not None:
             seen = tuning, state, info, progress_after(step, num_warmup)
             tuning = lax.cond(num_warmup > 0, kernel.learn, lambda same, *_: same, *seen)
@@ -189,13 +155,13 @@ def draw(
         assert transform is not None
         return buffer.record(slot, *transform(record[0]), record[1])
 
-    steps = Steps(key, kernel, chains.state, start, stop)
+    steps = Steps(key, transition, chains.state, start, stop)
     carry = tuple(getattr(chains, name) for name in _CARRIED)
     if transform is None:
         carry, store = steps.keep_rows(move, carry, store, offset, thin)
     else:
         carry, store = steps.keep(move, carry, write, store, offset, thin)
-    return placed(kernel, chains.replace(**dict(zip(_CARRIED, carry, strict=True))), store)
+    return placed(transition, chains.replace(**dict(zip(_CARRIED, carry, strict=True))), store)
 
 
 def constrain_draws(
@@ -238,5 +204,5 @@ def _stats(state: Any, info: Any) -> dict[str, Array]:
     return stats if info.diverged is None else stats | {"diverged": info.diverged}
 
 
-def _shapes_of_stats(kernel: Kernel, target: LogDensity, chains: Chains) -> dict[str, Any]:
-    return jax.eval_shape(_stats, *shapes_of_step(kernel, target, chains.state, chains.tuning))
+def _shapes_of_stats(transition: Transition, chains: Chains) -> dict[str, Any]:
+    return jax.eval_shape(_stats, *transition.shapes_of_step(chains.state, chains.tuning))

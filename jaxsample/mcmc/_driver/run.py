@@ -25,8 +25,7 @@ from jaxsample._core.xla.precompile import precompile
 from jaxsample.mcmc._checks.tails import cut_angles, heavy_tails
 from jaxsample.mcmc._checks.verdict import Verdict, judge_run
 from jaxsample.mcmc._driver.job import Job
-from jaxsample.mcmc._driver.programs import Chains, Functions
-from jaxsample.mcmc._driver.split import split_over
+from jaxsample.mcmc._driver.programs import Chains
 from jaxsample.mcmc._driver.stages import Span, Stages, StagesWithHost
 from jaxsample.mcmc._driver.stores import DeviceStore, Store, store_kind
 from jaxsample.mcmc._result import Result
@@ -108,10 +107,8 @@ class Driver:
         self.job, self._thin, self._loop = job, thin, loop
         self._store_kind = store_kind(job, is_saved=save is not None)
         self._save = save or (lambda state, is_done: None)
-        kernel = split_over(job.devices, job.kernel)
-        functions = Functions(kernel, job.log_density, job.target.to_values, job.judged)
-        self._key, self._functions = job.devices.replicate((key, functions))
-        self._stages = (StagesWithHost if job.is_refitted_on_host else Stages)(job, self._functions)
+        self._key = job.devices.replicate(key)
+        self._stages = (StagesWithHost if job.is_refitted_on_host else Stages)(job)
 
     def carry_out(self, plan: RunPlan, state: RunState | None = None) -> Outcome:
         """Go on from `state` to the plan's lengths. Another length of warm-up starts it again."""
@@ -185,7 +182,7 @@ class Driver:
         )
 
     def _first_state(self, plan: RunPlan) -> RunState:
-        store = self._store_kind(self.job, self._functions, plan.num_draws)
+        store = self._store_kind(self.job, self._stages.transition, plan.num_draws)
         chains, keys, checks = self._stages.start(self._key, store)
         starts = named_leaves(chains.anchor).items()
         integers = {name: leaf for name, leaf in starts if leaf.dtype.kind != "f"}
@@ -235,7 +232,7 @@ class Driver:
         return judge_run(
             sample.draws,
             state.start.integers,
-            self._functions.kernel,
+            self._stages.transition,
             state.chains,
             (sample.positions, sample.log_density),
             state.draw_steps,
@@ -261,5 +258,6 @@ class Driver:
                     self._judge(state, sample)
                 precompile_rounding(job.target, sample)
 
-        inputs = self._key, self._functions, job.target.centre, job.starts
+        functions = self._stages.transition, job.target.to_values, job.judged
+        inputs = self._key, functions, job.target.centre, job.starts
         precompile(call_programs, inputs, job.num_chains, plan.num_draws, plan.num_warmup > 0)

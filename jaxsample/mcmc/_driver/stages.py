@@ -1,7 +1,6 @@
 """The start, warm-up and draws of a run, as calls of the compiled programs."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,8 +12,15 @@ from jaxsample._core.trees import cast_like
 from jaxsample.mcmc._checks.verdict import last_draws
 from jaxsample.mcmc._driver import programs
 from jaxsample.mcmc._driver.job import Job
-from jaxsample.mcmc._driver.programs import Chains, Functions, as_counts
-from jaxsample.mcmc._driver.starts import Beginning, begin, checks_of, first_chains, first_state
+from jaxsample.mcmc._driver.programs import Chains, as_counts
+from jaxsample.mcmc._driver.starts import (
+    Beginning,
+    Origin,
+    begin,
+    checks_of,
+    first_chains,
+    first_state,
+)
 from jaxsample.mcmc._driver.stores import DeviceStore, Store
 
 
@@ -28,18 +34,16 @@ class Span(NamedTuple):
 class Stages:
     """A program for each stage. It suits any kernel, device and transformation."""
 
-    def __init__(self, job: Job, functions: Functions) -> None:
-        # Without what is judged, or a new `judge` would compile the start again.
-        self._job, self._functions = job, functions._replace(judged=None)
-        self._kernel, self._target = functions.kernel, functions.target
-        self._origin = job.devices.replicate(job.target.centre), job.starts, job.num_chains
+    def __init__(self, job: Job) -> None:
+        shared = job.transition, job.target.centre, job.target.to_values
+        self.transition, centre, to_values = job.devices.replicate(shared)
+        self._origin = Origin(centre, job.starts, to_values, job.num_chains)
 
     def start(self, key: Array, store: Store) -> Beginning:
-        return begin(key, self._functions, *self._origin)
+        return begin(key, self.transition, self._origin)
 
     def warm_up(self, key: Array, chains: Chains, store: Store, span: Span, length: int) -> Chains:
-        counts = as_counts(*span, length)
-        return programs.warm_up(key, self._kernel, self._target, chains, *counts)
+        return programs.warm_up(key, self.transition, chains, *as_counts(*span, length))
 
     def draw(self, key: Array, chains: Chains, store: Store, span: Span, thin: int) -> Chains:
         return self._take_steps(key, chains, store, as_counts(*span, store.offset * thin, thin))
@@ -49,7 +53,7 @@ class Stages:
 
     def _take_steps(self, key: Array, chains: Chains, store: Store, counts: Array) -> Chains:
         chains, store.buffer = programs.draw(
-            key, self._kernel, self._target, chains, store.buffer, store.transform, *counts
+            key, self.transition, chains, store.buffer, store.transform, *counts
         )
         return chains
 
@@ -63,19 +67,19 @@ class StagesWithHost(Stages):
     _NOT_WARMING_UP = 0
 
     def start(self, key: Array, store: Store) -> Beginning:
-        state_at_starts = functools.partial(first_state, key, self._functions, *self._origin)
-        blank, keys, strays = state_at_starts(is_blank=True)
-        chains = first_chains(self._kernel, self._target, on_host(blank))
+        blank, keys, strays = first_state(key, self.transition, self._origin, is_blank=True)
+        chains = first_chains(self.transition, on_host(blank))
         # From a log density of -inf, a step of size zero is accepted, and so evaluates the starts.
         still = chains.tuning.replace(step_size=np.zeros_like(chains.tuning.step_size))
         with _scratch(store, chains):
             chains, one_step = chains.replace(tuning=still), Span(0, 1)
             state = self._unstored(keys[0], chains, store, one_step, self._NOT_WARMING_UP).state
-        is_scattered = self._job.starts is None
+        is_scattered = self._origin.starts is None
         if is_scattered and np.any(state.log_density == -np.inf):
-            state = on_host(state_at_starts()[0])
-        checks = checks_of(on_host(self._kernel), state, is_scattered)
-        return first_chains(self._kernel, self._target, state), keys, (*strays, *checks)
+            state = on_host(first_state(key, self.transition, self._origin)[0])
+        own = self.transition.replace(kernel=on_host(self.transition.kernel))
+        checks = checks_of(own, state, is_scattered)
+        return first_chains(self.transition, state), keys, (*strays, *checks)
 
     def warm_up(self, key: Array, chains: Chains, store: Store, span: Span, length: int) -> Chains:
         start, stop, num_warmup = as_counts(*span, length)
@@ -87,7 +91,7 @@ class StagesWithHost(Stages):
                 moved = self._unstored(key, chains, store, Span(start, end), num_warmup)
                 tuning = moved.tuning.refit_if_due(programs.progress_after(end - 1, num_warmup))
                 chains = chains.replace(state=moved.state, tuning=cast_like(tuning, moved.tuning))
-                chains = programs.reviewed_if_due(self._kernel, chains, end - 1, num_warmup)
+                chains = programs.reviewed_if_due(self.transition, chains, end - 1, num_warmup)
                 start = end
         return chains
 

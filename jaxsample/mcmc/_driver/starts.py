@@ -11,14 +11,15 @@ from jaxtyping import Array, PyTree
 from jaxsample import random
 from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.report.problems import Problem, invalid, unless
-from jaxsample._core.tracing.functions import traced_functions
+from jaxsample._core.struct import Struct, static
+from jaxsample._core.tracing.functions import TracedFunction, traced_functions
 from jaxsample._core.trees import any_of, dimension_of, tree_where
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._checks.superchains import count_starts
-from jaxsample.mcmc._driver.programs import Chains, Functions, placed, shapes_of_step
-from jaxsample.mcmc._driver.split import devices_of
+from jaxsample.mcmc._driver.programs import Chains, placed
+from jaxsample.mcmc._driver.transition import Transition
 from jaxsample.mcmc._flat import Layout, flatten
-from jaxsample.mcmc._kernel import Kernel, LogDensity
+from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._tuning.stragglers import copy_chain
 from jaxsample.targets._shared import stray_indices
 
@@ -32,36 +33,37 @@ _NUM_TRIES = len(_RADII)
 Beginning = tuple[Chains, tuple[Array, Array], tuple[Problem, ...]]
 
 
-@tuned_jit(static_argnames="num_chains")
-def begin(
-    key: Array, functions: Functions, centre: PyTree, starts: PyTree, num_chains: int
-) -> Beginning:
-    kernel, target, *_ = functions
-    state, keys, strays = first_state(key, functions, centre, starts, num_chains)
-    checks = (*strays, *checks_of(kernel, state, is_scattered=starts is None))
-    (chains,) = placed(kernel, first_chains(kernel, target, state))
-    return chains, *devices_of(kernel).replicate((keys, checks))
+class Origin(Struct):
+    """Chains start at `starts`, or with None there, around `centre`."""
+
+    centre: PyTree
+    starts: PyTree
+    to_values: TracedFunction
+    num_chains: int = static()
 
 
-@tuned_jit(static_argnames=("num_chains", "is_blank"))
+@tuned_jit()
+def begin(key: Array, transition: Transition, origin: Origin) -> Beginning:
+    state, keys, strays = first_state(key, transition, origin)
+    checks = (*strays, *checks_of(transition, state, is_scattered=origin.starts is None))
+    (chains,) = placed(transition, first_chains(transition, state))
+    return chains, *transition.devices.replicate((keys, checks))
+
+
+@tuned_jit(static_argnames="is_blank")
 def first_state(
-    key: Array,
-    functions: Functions,
-    centre: PyTree,
-    starts: PyTree,
-    num_chains: int,
-    is_blank: bool = False,
+    key: Array, transition: Transition, origin: Origin, is_blank: bool = False
 ) -> tuple[Any, tuple[Array, Array], tuple[Problem, ...]]:
     """With the keys, and any stray indices. One that `is_blank` has -inf for every log density."""
-    kernel, target, to_values, _ = functions
-    (log_density,) = traced_functions(target)
+    (log_density,), to_values = traced_functions(transition.target), origin.to_values
     start_key, warmup_key, draw_key = random.split(key, 3)
     if is_blank:
-        target = lambda _: jnp.full((), -np.inf, log_density.output.dtype)  # noqa: E731
-    if starts is None:
-        state = _scatter(start_key, kernel, target, centre, num_chains, redraws=not is_blank)
+        dtype = log_density.output.dtype
+        transition = transition.replace(target=lambda _: jnp.full((), -np.inf, dtype))
+    if origin.starts is None:
+        state = _scatter(start_key, transition, origin, redraws=not is_blank)
     else:
-        state = kernel.init(target, starts)
+        state = transition.init(origin.starts)
     first = jax.tree.map(lambda leaf: leaf[..., 0], state.position)
     strays = stray_indices(log_density, first)
     # A model's deterministic sites may have indices of their own.
@@ -73,11 +75,12 @@ def first_state(
 
 
 @np.errstate(all="ignore")
-def first_chains(kernel: Kernel, target: LogDensity, state: Any) -> Chains:
+def first_chains(transition: Transition, state: Any) -> Chains:
     """It runs on NumPy too, as `checks_of` does."""
+    kernel = transition.kernel
     tuning, tallies = kernel.init_tuning(state), None
     if type(kernel).tally is not Kernel.tally:
-        shapes = jax.eval_shape(kernel.tally, *shapes_of_step(kernel, target, state, tuning))
+        shapes = jax.eval_shape(kernel.tally, *transition.shapes_of_step(state, tuning))
         tallies = jax.tree.map(jnp.zeros_like, shapes)
     zeros = namespace_of(state.log_density).zeros_like(state.log_density)
     totals = zeros, zeros.astype(np.int32), tallies
@@ -85,7 +88,7 @@ def first_chains(kernel: Kernel, target: LogDensity, state: Any) -> Chains:
 
 
 @np.errstate(all="ignore")
-def checks_of(kernel: Kernel, state: Any, is_scattered: bool) -> tuple[Problem, ...]:
+def checks_of(transition: Transition, state: Any, is_scattered: bool) -> tuple[Problem, ...]:
     lacking = (state.log_density == -np.inf).sum()
     message = (
         f"No start with a finite log density was found in {_NUM_TRIES} tries around init. Give an "
@@ -93,14 +96,13 @@ def checks_of(kernel: Kernel, state: Any, is_scattered: bool) -> tuple[Problem, 
         if is_scattered
         else "The log density is -inf or NaN at {count} of the starts. Move them inside it."
     )
-    return invalid(lacking > 0, message, count=lacking), *kernel.check(state)
+    return invalid(lacking > 0, message, count=lacking), *transition.check(state)
 
 
-def _scatter(
-    key: Array, kernel: Kernel, target: LogDensity, centre: PyTree, num_chains: int, redraws: bool
-) -> Any:
-    """The state at starts around `centre`. It `redraws` them where the density is zero or NaN."""
-    is_lone = kernel.num_groups(dimension_of(centre), num_chains) == num_chains
+def _scatter(key: Array, transition: Transition, origin: Origin, redraws: bool) -> Any:
+    """The state at starts around the centre. It `redraws` them where the density is zero or NaN."""
+    centre, num_chains = origin.centre, origin.num_chains
+    is_lone = transition.num_groups(dimension_of(centre), num_chains) == num_chains
     num_starts = count_starts(num_chains) if is_lone else num_chains
     leaves, structure = jax.tree.flatten(centre)
     real = [leaf[..., None] for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
@@ -124,7 +126,7 @@ def _scatter(
             else jnp.broadcast_to(leaf[..., None], (*leaf.shape, num_chains))
             for leaf in leaves
         ]
-        return kernel.init(target, jax.tree.unflatten(structure, positions))
+        return transition.init(jax.tree.unflatten(structure, positions))
 
     def redraw(search: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         attempt, lacking, state = search

@@ -14,8 +14,7 @@ from jaxsample._core.batches import is_light
 from jaxsample._core.platform import noise_block_size, on_cpu
 from jaxsample._core.trees import dimension_of, read_row, tree_where, write_row
 from jaxsample._core.xla.fusion import materialize
-from jaxsample.mcmc._driver.split import devices_of
-from jaxsample.mcmc._kernel import Kernel
+from jaxsample.mcmc._driver.transition import Transition
 
 # With a block of one, XLA fuses the generator into the step, which is slower.
 _FEWEST_BLOCK_STEPS, _MOST_BLOCK_STEPS = 2, 16
@@ -25,10 +24,10 @@ type Move[Carry] = Callable[[Array, PyTree, Carry], tuple[Carry, PyTree]]
 
 
 class Steps(NamedTuple):
-    """Steps `start` to `stop` of a kernel. Only the shapes of `state` are read."""
+    """Steps `start` to `stop` of a transition. Only the shapes of `state` are read."""
 
     key: Array
-    kernel: Kernel
+    transition: Transition
     state: Any
     start: Array
     stop: Array
@@ -75,7 +74,7 @@ class Steps(NamedTuple):
             return self.keep(move, carry, _write_rows, rows, offset, thin)
         # Jitted, so that it is traced once for all its uses here.
         move = jax.jit(move)
-        noise = jax.eval_shape(self.kernel.noise, self.key, self.state)
+        noise = jax.eval_shape(self.transition.noise, self.key, self.state)
         if is_light(jax.make_jaxpr(move)(self.start, noise, carry).jaxpr):
             return self._keep_unrolled(move, carry, rows, offset, thin)
 
@@ -120,11 +119,12 @@ class Steps(NamedTuple):
     @property
     def _block_size(self) -> int:
         size = dimension_of(self.state.position)
-        fitting = noise_block_size() // (size // devices_of(self.kernel).count)
+        fitting = noise_block_size() // (size // self.transition.devices.count)
         return min(max(fitting, _FEWEST_BLOCK_STEPS), _MOST_BLOCK_STEPS)
 
     def _noise(self, steps: Array) -> PyTree:
-        return jax.vmap(lambda t: self.kernel.noise(random.fold_in(self.key, t), self.state))(steps)
+        noise = self.transition.noise
+        return jax.vmap(lambda t: noise(random.fold_in(self.key, t), self.state))(steps)
 
 
 def _write_rows(rows: PyTree, slot: Array, record: PyTree) -> PyTree:

@@ -23,7 +23,8 @@ from jaxsample.mcmc._driver import programs
 from jaxsample.mcmc._driver.draw_buffer import DrawBuffer, DrawTransform, Sizes
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.moments import Moments, Sums
-from jaxsample.mcmc._driver.programs import Chains, Functions, as_counts
+from jaxsample.mcmc._driver.programs import Chains, as_counts
+from jaxsample.mcmc._driver.transition import Transition
 
 # Draws, statistics and moments, as a result holds them.
 Contents = tuple[PyTree, dict[str, Array], Moments | None]
@@ -37,8 +38,9 @@ class DeviceStore:
 
     transform = None
 
-    def __init__(self, job: Job, functions: Functions, num_draws: int) -> None:
-        self._job, self._functions, self._size = job, functions, num_draws
+    def __init__(self, job: Job, transition: Transition, num_draws: int) -> None:
+        self._job, self._transition, self._size = job, transition, num_draws
+        self._to_values, self._judged = job.devices.replicate((job.target.to_values, job.judged))
         is_small = job.num_chains * num_draws * job.bytes_per_draw <= _MOST_BYTES_ON_HOST
         self._is_on_host = is_small and job.is_judged_on_host and job.judged is None and on_cpu()
         self.buffer: Any = None
@@ -55,14 +57,15 @@ class DeviceStore:
 
     def make_room(self, chains: Chains, num_draws: int) -> None:
         if self.buffer is None:
-            kernel, target, *_ = self._functions
-            empty = functools.partial(programs.empty_segment, kernel, target, num_draws=self._size)
+            empty = functools.partial(
+                programs.empty_segment, self._transition, num_draws=self._size
+            )
             self.buffer = (
                 on_host(jax.eval_shape(empty, chains)) if self._is_on_host else empty(chains)
             )
 
     def flush(self, chains: Chains, num_drawn: int) -> None:
-        to_values, devices = self._functions.to_values, self._job.devices
+        to_values, devices = self._to_values, self._job.devices
         constrain = (
             programs.constrain_draws if self._is_on_host else programs.compiled_constrain_draws
         )
@@ -73,7 +76,7 @@ class DeviceStore:
 
     def history(self, chains: Chains, num_draws: int) -> tuple[PyTree, Problem]:
         """The `screened_history` for the verdict, and whether a chain is at a pole."""
-        *_, to_values, judged = self._functions
+        to_values, judged = self._to_values, self._judged
         derived = judged is not None or bool(to_values.program.jaxpr.eqns)
         segments = [draws for draws, _ in self._segments]
         return screened_history(segments, self._anchor, judged, derived=derived), self._pole
@@ -89,8 +92,8 @@ class StreamedStore:
 
     offset = 0
 
-    def __init__(self, job: Job, functions: Functions, num_draws: int) -> None:
-        self._job, self._functions = job, functions
+    def __init__(self, job: Job, transition: Transition, num_draws: int) -> None:
+        self._job, self._transition = job, transition
         self._sizes = Sizes.of(job, None if is_eager() else num_draws)
         self.transform = job.devices.replicate(DrawTransform.of(job))
         self.buffer: Any = None
@@ -103,8 +106,9 @@ class StreamedStore:
 
     def make_room(self, chains: Chains, num_draws: int) -> None:
         if self.buffer is None:
-            kernel, target, *_ = self._functions
-            self.buffer = programs.empty_buffer(kernel, target, self.transform, chains, self._sizes)
+            self.buffer = programs.empty_buffer(
+                self._transition, self.transform, chains, self._sizes
+            )
 
     def flush(self, chains: Chains, num_drawn: int) -> None:
         """Only a ring fills up."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -26,6 +25,7 @@ from jaxsample.mcmc._kernel import (
     LogDensity,
     Report,
     State,
+    Wrapper,
     log_densities,
     require_nestable,
 )
@@ -56,7 +56,7 @@ class _Join(Struct):
         return with_part(rest, self.names, part)
 
 
-class Gibbs(Kernel):
+class Gibbs(Wrapper):
     """One step updates every block of a dict position, each given the latest of the others.
 
     Attributes:
@@ -150,19 +150,6 @@ class Gibbs(Kernel):
 
         sizes = tuple(dimension_of(part_of(position, names)) for names in self.blocks)
         return self._with(updates=tuple(map(prepared, self.blocks, self.updates)), sizes=sizes)
-
-    def default_chains(self, dimension: int) -> int:
-        own = (kernel.default_chains(size) for size, kernel in self._kernels())
-        return max([super().default_chains(dimension), *own])
-
-    def num_groups(self, dimension: int, num_chains: int) -> int:
-        return math.gcd(
-            num_chains, *(k.num_groups(size, num_chains) for size, k in self._kernels())
-        )
-
-    def default_warmup(self, dimension: int, num_chains: int) -> int:
-        own = (kernel.default_warmup(size, num_chains) for size, kernel in self._kernels())
-        return max([_DRAWS_WARMUP, *own])
 
     def init(self, target: LogDensity, positions: PyTree) -> GibbsState:
         firsts = self._each(lambda names, k: k.init(*_block(target, positions, names)), self.blocks)
@@ -269,7 +256,10 @@ class Gibbs(Kernel):
             for update in self.updates
         )
 
-    def _kernels(self) -> list[tuple[int, Kernel]]:
+    def _least_warmup(self, dimension: int) -> int:
+        return _DRAWS_WARMUP
+
+    def _kernels(self, dimension: int = 0) -> list[tuple[int, Kernel]]:
         pairs = zip(self.sizes, self.updates, strict=True)
         return [(size, update) for size, update in pairs if isinstance(update, Kernel)]
 

@@ -23,7 +23,15 @@ from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import cast_like, dimension_of, one_of
 from jaxsample._core.xla.fusion import materialize, round_once
 from jaxsample.mcmc._batched import BatchedTarget
-from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, Report, log_densities, require_nestable
+from jaxsample.mcmc._kernel import (
+    Info,
+    Kernel,
+    LogDensity,
+    Report,
+    Wrapper,
+    log_densities,
+    require_nestable,
+)
 from jaxsample.mcmc._kernels.hmc import HMC
 from jaxsample.mcmc._modes.jumps import find_peaks, jump, missed_mode
 from jaxsample.mcmc._modes.peaks import Peaks
@@ -73,7 +81,7 @@ class TemperingInfo(Info):
     totals: dict[str, Array]
 
 
-class ParallelTempering(Kernel):
+class ParallelTempering(Wrapper):
     """Crosses between modes along a path of densities reference^(1 - β) target^β.
 
     The top rung also jumps between the peaks that a search finds, which the path may pass by.
@@ -111,16 +119,6 @@ class ParallelTempering(Kernel):
         is_step = isinstance(jax.tree.leaves(position)[0], jax.ShapeDtypeStruct)
         peaks = None if is_step else find_peaks(target, reference, position)
         return self._with(reference=reference, kernel=kernel, peaks=peaks)
-
-    def default_chains(self, dimension: int) -> int:
-        return self.kernel.default_chains(dimension)
-
-    def num_groups(self, dimension: int, num_chains: int) -> int:
-        return self.kernel.num_groups(dimension, num_chains)
-
-    def default_warmup(self, dimension: int, num_chains: int) -> int:
-        own = _WARMUP_PER_RUNG * self._num_rungs(dimension)
-        return max(own, self.kernel.default_warmup(dimension, num_chains))
 
     def init(self, target: LogDensity, positions: PyTree) -> TemperingState:
         own = self.with_constraints(target) if isinstance(target, Target) else self
@@ -263,6 +261,12 @@ class ParallelTempering(Kernel):
         if self.peaks is None:
             return Report(outputs, checks)
         return Report(outputs, (missed_mode(self.peaks, totals["visits"], log_evidence), *checks))
+
+    def _kernels(self, dimension: int) -> list[tuple[int, Kernel]]:
+        return [(dimension, self.kernel)]
+
+    def _least_warmup(self, dimension: int) -> int:
+        return _WARMUP_PER_RUNG * self._num_rungs(dimension)
 
     def _num_rungs(self, dimension: int) -> int:
         return self.num_rungs or min(8 + math.ceil(5 * dimension**0.5), 64)

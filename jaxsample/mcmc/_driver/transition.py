@@ -1,4 +1,4 @@
-"""Any kernel, with its chains split over devices.
+"""A kernel with its target, on the devices that share the chains.
 
 Each device moves its own chains as if they were all, with noise of its own, so a step exchanges
 nothing. What pools the chains, such as `adapt`, is left for the compiler to spread.
@@ -12,24 +12,34 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxsample import random
+from jaxsample._core.distributions import example_key
 from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.platform import on_cpu
 from jaxsample._core.report.problems import Problem
+from jaxsample._core.struct import Struct
 from jaxsample._core.trees import dimension_of
-from jaxsample.mcmc._kernel import Info, Kernel, LogDensity, Report
+from jaxsample._core.xla.tuned_jit import tuned_jit
+from jaxsample.mcmc._kernel import Info, Kernel, LogDensity
+from jaxsample.mcmc._kernels.hmc import HMC
 
 _FEWEST_CPU_CHAINS = 8
 
 
-class Split(Kernel):
-    """Wraps a kernel that has been prepared."""
+class Transition(Struct):
+    """All that the driver knows of the algorithm and the model. The kernel has been prepared."""
 
     kernel: Kernel
+    target: LogDensity
     devices: Devices
+
+    @property
+    def can_refit_on_host(self) -> bool:
+        """Whether `adapt` is just `HMC.learn` and then a refit, which NumPy can make."""
+        return type(self.kernel) is HMC and self.devices.mesh is None
 
     def default_chains(self, dimension: int) -> int:
         own, count = self.kernel.default_chains(dimension), self.devices.count
-        if on_cpu() and self.kernel.num_groups(dimension, own) == own:
+        if count > 1 and on_cpu() and self.kernel.num_groups(dimension, own) == own:
             return count * max(math.ceil(own / count), _FEWEST_CPU_CHAINS)
         return count * own
 
@@ -38,34 +48,38 @@ class Split(Kernel):
         try:
             groups = self.kernel.num_groups(dimension, share)
         except ValueError as error:
-            raise ValueError(f"On each of the {self.devices.count} devices: {error}") from None
+            where = f"On each of the {self.devices.count} devices: " * (self.devices.count > 1)
+            raise ValueError(f"{where}{error}") from None
         # Group i of all devices counts as one group, which errs on the safe side.
         return num_chains if groups == share else groups
 
-    def default_warmup(self, dimension: int, num_chains: int) -> int:
-        return self.kernel.default_warmup(dimension, num_chains)
+    def init(self, positions: PyTree) -> Any:
+        return self.devices.shard_map(
+            lambda own, x: own.kernel.init(own.target, x), self, positions
+        )
 
-    def init(self, target: LogDensity, positions: PyTree) -> Any:
-        return self._each("init", (target,), positions)
-
-    def rescale(self, target: LogDensity, state: Any, base: LogDensity, factor: Array) -> Any:
+    def rescale(self, state: Any, base: LogDensity, factor: Array) -> Any:
         def rescale(shared: tuple[Any, ...], state: Any) -> Any:
-            kernel, target, *rest = shared
-            return kernel.rescale(target, state, *rest)
+            own, *rest = shared
+            return own.kernel.rescale(own.target, state, *rest)
 
-        return self.devices.shard_map(rescale, (self.kernel, target, base, factor), state)
-
-    def init_tuning(self, state: Any) -> Any:
-        return self.kernel.init_tuning(state)
+        return self.devices.shard_map(rescale, (self, base, factor), state)
 
     def noise(self, key: Array, state: Any) -> PyTree:
+        if self.devices.mesh is None:
+            return self.kernel.noise(key, state)
+
         def noise(shared: tuple[Kernel, Array], state: Any) -> PyTree:
             kernel, key = shared
             return kernel.noise(random.fold_in(key, self.devices.index()), state)
 
         return self.devices.once_per_device(noise, (self.kernel, key), state)
 
-    def move(self, noise: Any, target: LogDensity, state: Any, tuning: Any) -> tuple[Any, Info]:
+    # Jitted so that it is traced once for all its uses.
+    @tuned_jit()
+    def move(self, noise: Any, state: Any, tuning: Any) -> tuple[Any, Info]:
+        if self.devices.mesh is None:
+            return self.kernel.move(noise, self.target, state, tuning)
         leaves, structure = jax.tree.flatten(tuning)
         is_own = self._is_per_chain(state, tuning)
 
@@ -77,46 +91,38 @@ class Split(Kernel):
 
         own = [leaf if flag else None for leaf, flag in zip(leaves, is_own, strict=True)]
         common = [None if flag else leaf for leaf, flag in zip(leaves, is_own, strict=True)]
-        return self.devices.shard_map(move, (self.kernel, target, common), noise, state, own)
+        return self.devices.shard_map(move, (self.kernel, self.target, common), noise, state, own)
+
+    def shapes_of_step(self, state: Any, tuning: Any) -> tuple[Any, Any]:
+        """Of the state and the info that `move` gives."""
+
+        def step(key: Array, state: Any, tuning: Any) -> Any:
+            return self.move(self.noise(key, state), state, tuning)
+
+        return jax.eval_shape(step, example_key(), state, tuning)
 
     def adapt(self, tuning: Any, state: Any, info: Any, progress: Array) -> Any:
         adapted = self.kernel.adapt(tuning, state, info, progress)
         return self.devices.split_where(state.log_density.size, adapted)
 
-    def refresh(self, tuning: Any) -> Any:
-        return self.kernel.refresh(tuning)
-
     def restart(self, state: Any, earlier: Array) -> Any:
-        if self._has_ensembles(state):
-            return self._each("restart", (), state, earlier)
-        return self.kernel.restart(state, earlier)
-
-    def tally(self, state: Any, info: Any) -> PyTree:
-        return self.kernel.tally(state, info)
-
-    def report(self, tuning: Any, totals: PyTree) -> Report:
-        return self.devices.replicate(self.kernel.report(tuning, totals))
+        devices = self.devices if self._has_own_ensembles(state) else Devices()
+        return devices.shard_map(type(self.kernel).restart, self.kernel, state, earlier)
 
     def check(self, state: Any) -> tuple[Problem, ...]:
-        if not self._has_ensembles(state):
+        if not self._has_own_ensembles(state):
             return self.kernel.check(state)
-        found = self.devices.once_per_device(
-            lambda kernel, own: kernel.check(own), self.kernel, state
-        )
+        found = self.devices.once_per_device(type(self.kernel).check, self.kernel, state)
         return tuple(
             jax.tree.map(lambda leaf, at=problem: leaf[..., at.occurred.argmax()], problem)
             for problem in self.devices.replicate(found)
         )
 
-    def _each(self, method: str, shared: tuple[Any, ...], *arguments: PyTree) -> Any:
-        def call(shared: tuple[Any, ...], *parts: PyTree) -> Any:
-            return getattr(shared[0], method)(*shared[1:], *parts)
-
-        return self.devices.shard_map(call, (self.kernel, *shared), *arguments)
-
-    def _has_ensembles(self, state: Any) -> bool:
+    def _has_own_ensembles(self, state: Any) -> bool:
+        """Whether there are several devices, on each of which the chains depend on each other."""
         size = state.log_density.size
-        return self.num_groups(dimension_of(state.position) // size, size) < size
+        dimension = dimension_of(state.position) // size
+        return self.devices.count > 1 and self.num_groups(dimension, size) < size
 
     def _is_per_chain(self, state: Any, tuning: Any) -> list[bool]:
         """Which leaves of the tuning end in the chain axis, and not in one that is just as long."""
@@ -128,11 +134,3 @@ class Split(Kernel):
             jnp.shape(leaf)[-1:] == (size,) and small.shape[-1:] == (share,)
             for leaf, small in zip(jax.tree.leaves(tuning), fewer, strict=True)
         ]
-
-
-def split_over(devices: Devices, kernel: Kernel) -> Kernel:
-    return kernel if devices.mesh is None else Split(kernel, devices)
-
-
-def devices_of(kernel: Kernel) -> Devices:
-    return kernel.devices if isinstance(kernel, Split) else Devices()
