@@ -165,6 +165,8 @@ def _apply(equation: JaxprEqn, inputs: list[_Value], size: int, may_fold: bool) 
     elif name == "broadcast_in_dim":
         kept = (*params["broadcast_dimensions"], len(shape))
         outputs = [lax.broadcast_in_dim(arrays[0], (*shape, size), kept)]
+    elif name in ("gather", "scatter-add") and not flags[1]:
+        outputs = [_by_whole_rows(equation, inputs, size)]
     elif name == "reshape" and params["dimensions"] is None:
         outputs = [arrays[0].reshape(*shape, size)]
     elif (
@@ -176,6 +178,24 @@ def _apply(equation: JaxprEqn, inputs: list[_Value], size: int, may_fold: bool) 
     else:
         outputs = mapped(*arrays)
     return [_Value(array, True) for array in outputs]
+
+
+def _by_whole_rows(equation: JaxprEqn, inputs: list[_Value], size: int) -> Array:
+    """`effect[group]` or its transpose, where all examples share the indices.
+
+    Each index then moves one contiguous row of the batch.
+    """
+    operand, indices, *updates = inputs
+    params, axes = dict(equation.params), equation.params["dimension_numbers"]
+    if not updates:
+        last = len(getattr(equation.outvars[0].aval, "shape", ()))
+        params["dimension_numbers"] = axes._replace(offset_dims=(*axes.offset_dims, last))
+        params["slice_sizes"] = (*params["slice_sizes"], size)
+    else:
+        window = (*axes.update_window_dims, len(_example_shape(updates[0])))
+        params["dimension_numbers"] = axes._replace(update_window_dims=window)
+    first, *rest = (_spread(value, _example_shape(value), size) for value in (operand, *updates))
+    return equation.primitive.bind(first, indices.array, *rest, **params)
 
 
 def _call(closed: ClosedJaxpr, inputs: list[_Value], size: int) -> list[_Value]:
