@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count
 from jaxsample._core.platform import largest_intermediate, noise_block_size
-from jaxsample._core.tracing.fingerprint import equations_of
+from jaxsample._core.tracing.fingerprint import MATRIX_WORK, equations_of
 from jaxsample._core.tracing.functions import TracedFunction
 
 _FEWEST = 256
@@ -20,7 +21,9 @@ _FEWEST = 256
 _WIDEST = 16
 _WIDEST_UNBATCHED = 4
 _MOST_LIGHT_EQUATIONS, _CONTROL_FLOW = 256, {"cond", "scan", "while"}
-_WIDEST_BY_JAXPR: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
+# A matrix product makes this many multiplications in the time that one other number takes.
+_PRODUCTS_PER_NUMBER = 2
+_MEASURED: weakref.WeakKeyDictionary[Jaxpr, tuple[int, float]] = weakref.WeakKeyDictionary()
 
 
 def even_batches(count: int, most: int) -> tuple[int, int]:
@@ -84,16 +87,39 @@ def widest_array(*functions: TracedFunction) -> int:
 
 def widest_per_example(function: TracedFunction) -> int:
     """Of the arrays that it makes, without those that follow from its captured data alone."""
-    jaxpr, widest = function.program.jaxpr, 1
-    if jaxpr in _WIDEST_BY_JAXPR:
-        return _WIDEST_BY_JAXPR[jaxpr]
-    varying = set(jaxpr.invars[len(function.captured) :])
-    for equation in jaxpr.eqns:
-        if any(isinstance(var, Var) and var in varying for var in equation.invars):
-            varying.update(equation.outvars)
-            widest = max([widest, *_sizes_made_by(equation)])
-    _WIDEST_BY_JAXPR[jaxpr] = widest
-    return widest
+    return _measured(function)[0]
+
+
+def work_per_example(function: TracedFunction) -> float:
+    """About how many numbers it computes. A CPU's gradient takes a microsecond for 10,000."""
+    return _measured(function)[1]
+
+
+def _measured(function: TracedFunction) -> tuple[int, float]:
+    if (jaxpr := function.program.jaxpr) not in _MEASURED:
+        varying, widest, work = set(jaxpr.invars[len(function.captured) :]), 1, 0.0
+        for equation in jaxpr.eqns:
+            if any(isinstance(var, Var) and var in varying for var in equation.invars):
+                varying.update(equation.outvars)
+                widest, work = max([widest, *_sizes_made_by(equation)]), work + _work_of(equation)
+        _MEASURED[jaxpr] = widest, work
+    return _MEASURED[jaxpr]
+
+
+def _work_of(equation: JaxprEqn) -> float:
+    """A loop of unknown length counts as one turn."""
+    inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
+    body = sum(map(_work_of, inner)) * equation.params.get("length", 1)
+    shapes: list[Any] = [
+        getattr(var.aval, "shape", ()) for var in (*equation.invars, *equation.outvars)
+    ]
+    sizes = list(map(math.prod, shapes))
+    if equation.primitive.name == "dot_general":
+        # The root of the three sizes' product is the number of multiplications.
+        return math.sqrt(math.prod(sizes)) / _PRODUCTS_PER_NUMBER
+    if equation.primitive.name in MATRIX_WORK:
+        return max(sizes) * shapes[0][-1]
+    return max([body, *sizes])
 
 
 def is_light(jaxpr: Jaxpr) -> bool:

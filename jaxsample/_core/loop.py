@@ -36,6 +36,7 @@ class ChunkedLoop:
         self._seconds = 0.0
         self._done = 0
         self._planned = 0
+        self._note = ""
 
     def __enter__(self) -> Self:
         return self
@@ -47,6 +48,10 @@ class ChunkedLoop:
     def plan(self, num_steps: int) -> None:
         """Add steps to the bar's total."""
         self._planned += num_steps
+
+    def note(self, text: str) -> None:
+        """Show it beside the bar, from the next steps on."""
+        self._note = text
 
     def run[Carry](
         self,
@@ -100,4 +105,5 @@ class ChunkedLoop:
             )
         self._bar.total = self._planned
         self._bar.set_description(label, refresh=False)
+        self._bar.set_postfix_str(self._note, refresh=False)
         self._bar.update(num_steps)

@@ -16,20 +16,20 @@ from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc import Result
-from jaxsample.mcmc._shared import Driver, RunPlan
+from jaxsample.mcmc._shared import Driver, RunPlan, run_pilot
 
 
 class Fits(NamedTuple):
     """`is_curable` marks those that failed a check which a longer run might pass.
 
-    `ends` has the chains' last positions, and their log densities.
+    `ends` has the chains' last positions, their log densities, and the target's stand-ins.
     """
 
     results: Result
     is_curable: Any
     num_warmup: Any
     thin: Any
-    ends: tuple[PyTree, Any]
+    ends: tuple[PyTree, Any, PyTree]
 
 
 class Fitter(Struct):
@@ -80,13 +80,17 @@ class Fitter(Struct):
 
     def _fit_one(self, index: Array, dataset: PyTree) -> Fits:
         key, job = random.fold_in(self.key, index), self.job_for(dataset)
-        driver = Driver(key, job, self.thin, ChunkedLoop(progress=False))
+        loop = ChunkedLoop(progress=False)
+        if job.target.stand_ins:
+            pilot = run_pilot(key, job, self.num_draws, loop, is_saved=False)
+            key, job = pilot.key, pilot.applied_to(job)
+        driver = Driver(key, job, self.thin, loop)
         outcome = driver.carry_out(RunPlan(self.num_warmup, self.num_draws))
         result = driver.result(outcome).replace(num_warmup=0, thin=0)
         numerical = outcome.verdict.numerical
         is_curable = ~result.ok & ~any_occurred(numerical) & ~is_invalid(result.checks)
         lengths = jnp.asarray(self.num_warmup), jnp.asarray(self.thin)
-        return Fits(result, is_curable, *lengths, outcome.ends)
+        return Fits(result, is_curable, *lengths, (*outcome.ends, job.target.stand_ins))
 
 
 def write_rows(everything: PyTree, rows: Any, values: PyTree) -> None:

@@ -16,11 +16,15 @@ from jaxsample.targets._shared import changed_density, error_of, trace_precisely
 
 
 def rounding_of_data(
-    job_of: Callable[[PyTree], Job], given: PyTree, example: PyTree, ends: tuple[PyTree, Array]
+    job_of: Callable[[PyTree], Job], given: PyTree, example: PyTree, ends: tuple[PyTree, ...]
 ) -> tuple[Problem, ...]:
     """Each fit's log density at its `ends`, against that of its data set as it was `given`."""
-    shapes = example, one_of(one_step(ends[0]))
-    precise = trace_precisely(lambda pair: job_of(pair[0]).target.log_density(pair[1]), shapes)
+
+    def log_density(arguments: tuple[PyTree, ...]) -> Array:
+        dataset, stand_ins, position = arguments
+        return job_of(dataset).target.with_stand_ins(stand_ins).log_density(position)
+
+    precise = trace_precisely(log_density, (example, one_step(ends[2]), one_of(one_step(ends[0]))))
     if precise is None:
         return ()
     with widening():
@@ -29,8 +33,9 @@ def rounding_of_data(
 
 
 @tuned_jit()
-def _errors(precise: TracedFunction, datasets: PyTree, ends: tuple[PyTree, Array]) -> Array:
-    return jax.lax.map(
-        lambda row: error_of(lambda position: precise((row[0], position)), *row[1]),
-        (datasets, ends),
-    )
+def _errors(precise: TracedFunction, datasets: PyTree, ends: tuple[PyTree, ...]) -> Array:
+    def of_fit(row: tuple[PyTree, ...]) -> Array:
+        dataset, positions, log_density, stand_ins = row
+        return error_of(lambda x: precise((dataset, widened(stand_ins), x)), positions, log_density)
+
+    return jax.lax.map(of_fit, (datasets, *ends))

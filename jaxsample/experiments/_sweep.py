@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.arguments import as_arrays, as_count, as_key, is_concrete
+from jaxsample._core.arguments import as_arrays, as_count, as_flag, as_key, is_concrete
 from jaxsample._core.batches import widest_per_example
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.memory import free_host_memory, free_memory, require_room
@@ -53,6 +53,7 @@ def sweep(
     keep: Quantities = None,
     store: Store = "device",
     batch_size: int | None = None,
+    reparameterize: bool = True,
     mesh: MeshLike = None,
     progress: bool | None = None,
 ) -> Sweep:
@@ -69,7 +70,8 @@ def sweep(
         datasets: a pytree with one row for each data set in every leaf, or a list of data sets.
         kernel: a kernel, or a function from one data set to one, as exact draws need. For a `Gibbs`
             of those alone, `target_for` may be None.
-        init, constraints, judge, keep, store, batch_size, progress: as for `js.mcmc.sample`.
+        init, constraints, judge, keep, store, batch_size, reparameterize, progress: as for
+            `js.mcmc.sample`.
         num_chains: for each data set; by default 32, or what an ensemble needs.
         num_draws: per chain. By default there are 2,048 in all, or more for a slow kernel.
         mesh: the data sets are split over its devices.
@@ -92,6 +94,7 @@ def sweep(
         keep=keep,
         store=store,
         batch_size=batch_size,
+        reparameterize=reparameterize,
         mesh=mesh,
         progress=progress,
     )
@@ -115,6 +118,7 @@ def _fit_all(
     num_draws: int | None = None,
     thin: int | None = None,
     mesh: MeshLike = None,
+    reparameterize: bool = True,
     progress: bool | None = None,
     check_draw: Callable[[PyTree], None] = lambda draw: None,
     **settings: Any,
@@ -126,6 +130,7 @@ def _fit_all(
     if not is_eager() and settings.get("store") == "host":
         raise TypeError("store='host' needs the host: call sweep outside jit or vmap.")
     example = one_step(datasets)
+    settings["reparameterize"] = as_flag("reparameterize", reparameterize) and num_warmup != 0
 
     def job_of(dataset: PyTree) -> Job:
         return _job(target_for, in_order_of(order, dataset), init, settings)

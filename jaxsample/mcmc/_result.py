@@ -43,6 +43,8 @@ class Result(Checked):
             arrays are then NumPy's.
         has_drawn_tails_in: whether the chains moved in the arcsinh of heavy-tailed variables. The
             draws are still the user's own, but `stats` and `tuning` are of those.
+        reparameterized: the model's sites that were rescaled to remove their funnels. The same
+            holds for those.
         angles: the variables that were sampled on the circle.
     """
 
@@ -64,6 +66,7 @@ class Result(Checked):
     keeps_all: bool = static()
     stop_reason: str | None = static()
     angles: tuple[str, ...] = static()
+    reparameterized: tuple[str, ...] = static()
     float64_reason: str | None = static(default=None)
     has_drawn_tails_in: bool = static(default=False)
 
@@ -147,6 +150,9 @@ class Result(Checked):
                 "chains enter the narrow parts too, and those hold about that share of the mass."
             )
         yield float64_note(self.float64_reason).strip()
+        if self.reparameterized:
+            sites = ", ".join(self.reparameterized)
+            yield f"To remove funnels, warm-up reparameterized {sites}."
         if self.has_drawn_tails_in:
             yield "To reach heavy tails, the chains moved in the arcsinh of those variables."
         yield self.stop_reason

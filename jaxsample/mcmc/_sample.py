@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtyping import Array, PyTree
 
-from jaxsample._core.arguments import as_count, as_key
+from jaxsample._core.arguments import as_count, as_flag, as_key
 from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.numerics.float64 import with_enough_precision
 from jaxsample._core.parallel.devices import MeshLike, as_devices
@@ -13,8 +13,10 @@ from jaxsample._core.parallel.mesh_calls import takes_mesh
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import announce
 from jaxsample.mcmc._driver.checkpointer import Checkpointer, SaveSchedule
+from jaxsample.mcmc._driver.identity import REPARAMETERIZED
 from jaxsample.mcmc._driver.job import Job, Quantities, Store, set_up
 from jaxsample.mcmc._driver.lengths import Lengths, plan_lengths, run_for
+from jaxsample.mcmc._driver.pilot import run_pilot
 from jaxsample.mcmc._driver.run import Driver, Outcome
 from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._result import Result
@@ -32,6 +34,7 @@ def sample(
     num_chains: int | None = None,
     num_warmup: int | None = None,
     num_draws: int | None = None,
+    ess: int | None = None,
     thin: int = 1,
     constraints: PyTree = None,
     starts: PyTree = None,
@@ -39,6 +42,7 @@ def sample(
     keep: Quantities = None,
     store: Store = "device",
     batch_size: int | None = None,
+    reparameterize: bool = True,
     mesh: MeshLike = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float | None = None,
@@ -55,12 +59,13 @@ def sample(
         init: one position, a pytree. Chains start within 2 of it in unconstrained space; integer
             leaves start at it. A function needs it. For a model it may give some of the sites.
         kernel: `HMC()` unless given.
-        num_chains: 64 on a CPU and 1,024 on each accelerator, unless given. `Stretch` takes more.
+        num_chains: unless given, 64 on a CPU, or 32 for a costly target, and 1,024 on each
+            accelerator. `Stretch` takes more.
         num_warmup: steps for tuning, which are not kept. The default depends on the kernel.
-        num_draws: per chain, after thinning. Unless it is given, the run is doubled, at most six
-            times, until the bulk ESS is 10,000. Under `jit` or `vmap` it is fixed, at
-            the largest of 65,536 / num_chains, 128, and 2 / thin times the kernel's
-            `default_warmup`.
+        num_draws: per chain, after thinning. Unless it is given, the run grows until it reaches
+            `ess`. Under `jit` or `vmap` it cannot, and takes 65,536 draws in all or more.
+        ess: the bulk ESS to stop at, once the chains pass their checks. The default is 10,000, or
+            as little as 1,000 where that is costly.
         thin: keep one step in this many; the others are never stored.
         constraints: NumPyro constraints, as a pytree that matches `init` or a part of it.
         starts: exact starts in place of `init`, with one row per chain in every leaf.
@@ -71,6 +76,8 @@ def sample(
             "moments", which stores no draws, and fills `result.moments`.
         batch_size: how many of a device's chains go through the target at a time. By default all
             do, unless its intermediate arrays would be very large.
+        reparameterize: whether `HMC` learns to rescale a model's hierarchical sites, which removes
+            their funnels. The draws are of the model's own variables either way.
         mesh: a `jax.sharding.Mesh` or a list of devices, over which the chains are split.
         checkpoint: a folder. The run is saved there as it goes, and the same call resumes it; with
             a larger `num_draws`, it extends it.
@@ -90,17 +97,21 @@ def sample(
         raise TypeError(
             "checkpoint and store='host' need the host: call sample outside jit or vmap."
         )
+    ess = None if ess is None else as_count("ess", ess)
+    # With no warm-up, the chains have to go on from their starts, and can learn nothing.
+    rescales = as_flag("reparameterize", reparameterize) and num_warmup != 0
     first_schedule = SaveSchedule.checked(checkpoint, checkpoint_seconds)
 
     def attempt() -> Result:
         schedule = first_schedule and first_schedule.in_working_precision()
-        own_target, own_constraints, count = target, constraints, num_chains
+        own_target, own_constraints, count, may_rescale = target, constraints, num_chains, rescales
         if schedule and (record := schedule.last_record()):
             if num_chains is None and starts is None:
                 # The default depends on the devices, which may have changed.
                 count = int(record["settings"]["num_chains"])
             if not record.get("has_circles"):
                 own_target, own_constraints = without_circles(target, constraints)
+            may_rescale &= REPARAMETERIZED in record["settings"]
         job = set_up(
             own_target,
             init,
@@ -113,13 +124,19 @@ def sample(
             judge=judge,
             store=store,
             batch_size=batch_size,
+            reparameterize=may_rescale,
         )
-        lengths = plan_lengths(job, num_warmup, num_draws, thin, schedule is not None)
+        lengths = plan_lengths(job, num_warmup, num_draws, ess, thin, schedule is not None)
         with ChunkedLoop(progress, devices) as loop:
+            own_key, pilot = key, None
+            if job.target.stand_ins:
+                pilot = schedule and schedule.saved_pilot(key, job, thin)
+                pilot = pilot or run_pilot(key, job, lengths.plan.num_draws, loop, bool(schedule))
+                own_key, job = pilot.key, pilot.applied_to(job)
             if schedule is None:
-                return _reaching_tails(key, job, thin, loop, lengths)
-            with Checkpointer(key, job, thin, schedule) as checkpointer:
-                driver = Driver(key, job, thin, loop, checkpointer.save)
+                return _reaching_tails(own_key, job, thin, loop, lengths)
+            with Checkpointer(key, job, thin, schedule, pilot) as checkpointer:
+                driver = Driver(own_key, job, thin, loop, checkpointer.save)
                 resumed = checkpointer.resume(driver, lengths, num_warmup)
                 return driver.result(*run_for(driver, *resumed))
 
@@ -140,5 +157,5 @@ def _reaching_tails(key: Array, job: Job, thin: int, loop: ChunkedLoop, lengths:
         return driver.result(outcome, stop_reason)
     target = with_tails_drawn_in(job.target, outcome.far_tails.ranges)
     del outcome
-    driver = Driver(key, job.replace(target=target), thin, loop)
+    driver = Driver(key, job.replace(target=target, warm_starts=None), thin, loop)
     return driver.result(*run_for(driver, lengths)).replace(has_drawn_tails_in=True)

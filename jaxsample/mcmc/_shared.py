@@ -3,6 +3,7 @@
 from jaxsample.mcmc._batched import BatchedTarget
 from jaxsample.mcmc._driver.job import Job, Quantities, Store, set_up
 from jaxsample.mcmc._driver.lengths import FIXED_FACTOR, MOST_STEPS
+from jaxsample.mcmc._driver.pilot import run_pilot
 from jaxsample.mcmc._driver.run import Driver, RunPlan
 from jaxsample.mcmc._driver.transition import Transition
 from jaxsample.mcmc._flat import Layout, flatten

@@ -21,12 +21,12 @@ ALL_DIGITS, FEWER_DIGITS = 1.0, 0.75
 
 
 def is_in_log_space(distribution: Any) -> bool:
-    return _formula(_base(distribution)) is not None
+    return _formula(base_of(distribution)) is not None
 
 
 def free_log_density(distribution: Any, free: Array) -> Array:
     """Shaped as the distribution's own `log_prob`."""
-    base = _base(distribution)
+    base = base_of(distribution)
     formula = _formula(base)
     assert formula is not None
     return sum_last(formula(base, free), distribution.event_dim - base.event_dim)
@@ -38,7 +38,7 @@ def sum_last(terms: Array, num_axes: int) -> Array:
 
 def clipped(distribution: Any, free: Array, digits: float) -> Array:
     """The value, no nearer to a bound than a share `digits` of a float's range allows."""
-    limits, support = np.finfo(free.dtype), _base(distribution).support
+    limits, support = np.finfo(free.dtype), base_of(distribution).support
     lowest = float(digits * np.log(limits.tiny) + 1)
     if kind_of(support) == "simplex":
         return jnp.exp(jnp.maximum(log_shares(free), lowest))
@@ -46,7 +46,7 @@ def clipped(distribution: Any, free: Array, digits: float) -> Array:
     return constrain(support, jnp.clip(free, lowest, highest))[0]
 
 
-def _base(distribution: Any) -> Any:
+def base_of(distribution: Any) -> Any:
     from numpyro.distributions import ExpandedDistribution, Independent
 
     while isinstance(distribution, ExpandedDistribution | Independent):

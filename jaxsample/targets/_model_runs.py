@@ -11,6 +11,7 @@ from jaxsample._core.extras import import_extra
 from jaxsample._core.tracing.jaxprs import TRACING
 from jaxsample.targets import _log_space as log_space
 from jaxsample.targets._call import Call, Site
+from jaxsample.targets._rescaling import Frame, StandIn, family_of, standard_log_density
 from jaxsample.targets._sites import Sites, support_for
 from jaxsample.targets._supports import constrain, origin, unconstrain
 
@@ -20,19 +21,25 @@ Placer = Callable[[Site, Array], Array]
 
 
 class ModelRuns:
-    """The steps of a scan are in the order in which they run in a position, not in its values."""
+    """The steps of a scan are in the order in which they run in a position, not in its values.
 
-    def __init__(self, call: Call, sites: Sites) -> None:
+    The sites that have `stand_ins` are rescaled. Priors and Jacobians are only for none.
+    """
+
+    def __init__(self, call: Call, sites: Sites, stand_ins: dict[str, StandIn]) -> None:
         self._call, self._sites, self._treatments = call, sites, dict(sites.treatments)
+        self._stand_ins = stand_ins
 
     def log_density(self, position: Values, digits: float = log_space.ALL_DIGITS) -> Array:
         import numpyro
 
         def place(site: Site, free: Array) -> Array:
-            if self._treatments[site["name"]] == "real":
+            is_rescaled = site["name"] in self._stand_ins
+            if self._treatments[site["name"]] == "real" and not is_rescaled:
                 return free
-            if self._is_in_log_space(site):
-                term = log_space.free_log_density(site["fn"], free)
+            if is_rescaled or self._is_in_log_space(site):
+                own = self._rescaled_log_density if is_rescaled else _free_log_density
+                term = own(site, free)
                 value = self._value(site, free, digits)
                 site["fn"] = site["fn"].mask(False)
             else:
@@ -60,7 +67,7 @@ class ModelRuns:
     def log_prior(self, position: Values) -> Array:
         def term(site: Site, free: Array) -> Array:
             if self._is_in_log_space(site):
-                return log_space.free_log_density(site["fn"], free)
+                return _free_log_density(site, free)
             value, log_det = constrain(self._support(site), free)
             return _unmasked(site["fn"]).log_prob(value).sum() + jnp.sum(log_det)
 
@@ -76,12 +83,45 @@ class ModelRuns:
             if site["name"] not in given:
                 return self._value(site, free)
             value = _this_step(site, given[site["name"]], _shape_of(site)).astype(free.dtype)
-            numpyro.deterministic(_own_name(site), unconstrain(self._support(site), value))
+            free = unconstrain(self._support(site), value)
+            if site["name"] in self._stand_ins:
+                stand_in, (loc, scale, _) = self._stand_in(site), self._frame(site, free)
+                free = stand_in.position(Frame(loc, scale, (free - loc) / scale))
+            numpyro.deterministic(_own_name(site), free)
             return value
 
         trace = self._trace_at(others, place)
         found = self._by_step({name: trace[_own_name(trace[name])]["value"] for name in given})
         return others | {name: free.reshape(others[name].shape) for name, free in found.items()}
+
+    def frames(self, position: Values) -> dict[str, Frame]:
+        """Of the rescaled sites, shaped like their positions."""
+        import numpyro
+
+        names = list(self._stand_ins)
+
+        def place(site: Site, free: Array) -> Array:
+            if site["name"] in names:
+                numpyro.deterministic(_own_name(site), jnp.stack(self._frame(site, free), -1))
+            return self._value(site, free)
+
+        trace = self._trace_at(position, place)
+        found = self._by_step({name: trace[_own_name(trace[name])]["value"] for name in names})
+        return {
+            name: Frame(*jnp.unstack(parts.reshape(*position[name].shape, 3), axis=-1))
+            for name, parts in found.items()
+        }
+
+    def with_moving_scales(self, centre: Values) -> list[str]:
+        """The location-scale sites whose scale depends on another site."""
+        from numpyro.ops.provenance import eval_provenance
+
+        def scales(**position: Array) -> Values:
+            trace = self._trace_at(position, self._value)
+            return {name: family_of(trace[name]["fn"]).scale for name, _ in self._sites.scaled}
+
+        parents = eval_provenance(scales, **centre) if self._sites.scaled else {}
+        return [name for name in parents if parents[name]]
 
     def given(self, values: Values) -> dict[str, Site]:
         """The model's trace with these values of its latent sites."""
@@ -120,9 +160,27 @@ class ModelRuns:
         return self._treatments[site["name"]] == "log space"
 
     def _value(self, site: Site, free: Array, digits: float = log_space.ALL_DIGITS) -> Array:
+        if site["name"] in self._stand_ins:
+            free = self._frame(site, free).value + self._stand_in(site).nudge
         if self._is_in_log_space(site):
             return log_space.clipped(site["fn"], free, digits)
         return constrain(self._support(site), free)[0]
+
+    def _stand_in(self, site: Site) -> StandIn:
+        own = self._stand_ins[site["name"]]
+        return jax.tree.map(lambda rows: _this_step(site, rows, _shape_of(site)), own)
+
+    def _frame(self, site: Site, free: Array) -> Frame:
+        family = family_of(site["fn"])
+        standard, _ = self._stand_in(site).standardized(free, family.loc, family.scale)
+        parts = jnp.broadcast_arrays(family.loc, family.scale, standard)
+        return Frame(*(part.astype(free.dtype) for part in parts))
+
+    def _rescaled_log_density(self, site: Site, free: Array) -> Array:
+        family = family_of(site["fn"])
+        standard, log_det = self._stand_in(site).standardized(free, family.loc, family.scale)
+        terms = standard_log_density(family, standard) + log_det
+        return log_space.sum_last(terms, site["fn"].event_dim)
 
     def _by_step(self, values: Values) -> Values:
         return {name: x[::-1] if name in self._sites.backward else x for name, x in values.items()}
@@ -152,6 +210,10 @@ class ModelRuns:
             return place(site, _this_step(site, position[site["name"]], shape))
 
         return handlers.seed(handlers.substitute(model, substitute_fn=choose), 0)
+
+
+def _free_log_density(site: Site, free: Array) -> Array:
+    return log_space.free_log_density(site["fn"], free)
 
 
 def log_prob(site: Site) -> Array:

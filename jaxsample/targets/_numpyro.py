@@ -22,8 +22,15 @@ from jaxsample._core.tracing.jaxprs import UntraceableError
 from jaxsample.targets._call import Call, Site
 from jaxsample.targets._log_space import FEWER_DIGITS
 from jaxsample.targets._model_runs import ModelRuns, log_prob
+from jaxsample.targets._rescaling import Rescaling, StandIn
 from jaxsample.targets._sites import Sites, find_sites
-from jaxsample.targets._target import Source, Target, require_same_in_float64, trace_precisely
+from jaxsample.targets._target import (
+    Source,
+    Target,
+    as_float64,
+    require_same_in_float64,
+    trace_precisely,
+)
 
 
 class Model(Source):
@@ -36,11 +43,11 @@ class Model(Source):
 
     @property
     def _runs(self) -> ModelRuns:
-        return ModelRuns(self.call, self.sites)
+        return ModelRuns(self.call, self.sites, {})
 
     def unconstrain(self, target: Target, values: PyTree, name: str) -> PyTree:
         self._check_values(target, values, name)
-        return self._runs.unconstrain(values, target.centre)
+        return ModelRuns(self.call, self.sites, target.stand_ins).unconstrain(values, target.centre)
 
     def latent(self, values: PyTree) -> PyTree:
         return {name: values[name] for name in self.sites.latent}
@@ -130,7 +137,7 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tar
 def model_target(call: Call, has_circles: bool = True) -> Target:
     """Without `has_circles`, an angle is sampled as a number between two bounds."""
     sites, centre = find_sites(call, has_circles)
-    runs = ModelRuns(call, sites)
+    runs = ModelRuns(call, sites, {})
     if sites.discrete:
         runs.require_summable()
 
@@ -138,23 +145,47 @@ def model_target(call: Call, has_circles: bool = True) -> Target:
         trace: dict[str, Site] = runs.given(values)
         return {name: log_prob(trace[name]) for name in sites.observed}
 
-    def held_back(position: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+    target = _traced(call, sites, centre, {})
+    require_same_in_float64(target.log_density)
+    latent = {name: target.to_values.output[name] for name in sites.latent}
+    pointwise = None if sites.discrete else trace_function("the model", log_likelihood, latent)
+    source, is_heavy = Model(pointwise, call, sites), dict(sites.scaled)
+    stand_ins = {n: StandIn.flat(centre[n], is_heavy[n]) for n in runs.with_moving_scales(centre)}
+    rescaled = _traced(call, sites, centre, jax.device_put(stand_ins)) if stand_ins else None
+    return target.replace(source=source, rescaled=rescaled)
+
+
+def _traced(
+    call: Call, sites: Sites, centre: dict[str, Array], stand_ins: dict[str, StandIn]
+) -> Target:
+    """With no source. The stand-ins are data, so that they can be changed."""
+
+    def held_back(runs: ModelRuns, position: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
         return runs.log_density(position, FEWER_DIGITS), runs.values(position, FEWER_DIGITS)
 
-    to_values = trace_function("the model", runs.values, centre)
-    latent = {name: to_values.output[name] for name in sites.latent}
-    pointwise = None if sites.discrete else trace_function("the model", log_likelihood, latent)
-    log_density = trace_function("the model", runs.log_density, centre)
-    require_same_in_float64(log_density)
+    def of_both(method: Callable[..., Any]) -> Callable[[PyTree], Any]:
+        return lambda both: method(ModelRuns(call, sites, both[0]), both[1])
+
+    def traced(method: Callable[..., Any]) -> TracedFunction:
+        return trace_function("the model", of_both(method), (stand_ins, centre)).given(stand_ins)
+
+    to_values, log_density = traced(ModelRuns.values), traced(ModelRuns.log_density)
+    precise = trace_precisely(of_both(ModelRuns.log_density), (stand_ins, centre))
     has_log_space = "log space" in dict(sites.treatments).values()
     return Target(
         log_density=log_density,
         to_values=to_values,
         centre=centre,
-        source=Model(pointwise, call, sites),
-        precise=trace_precisely(runs.log_density, centre),
-        held_back=trace_function("the model", held_back, centre) if has_log_space else None,
-        treatments=sites.treatments,
+        source=None,
+        precise=precise and precise.given(as_float64(stand_ins)),
+        held_back=traced(held_back) if has_log_space else None,
+        rescaling=Rescaling(stand_ins, traced(ModelRuns.frames), log_density)
+        if stand_ins
+        else None,
+        treatments=tuple(
+            (name, "rescaled" if name in stand_ins and kind == "real" else kind)
+            for name, kind in sites.treatments
+        ),
     )
 
 

@@ -28,16 +28,20 @@ from jaxsample.targets._supports import cut_open, kind_of, off_zero
 from jaxsample.targets._target import Target
 
 
-def as_target(target: Any, init: PyTree, constraints: PyTree, name: str = "init") -> Target:
+def as_target(
+    target: Any, init: PyTree, constraints: PyTree, name: str = "init", rescales: bool = False
+) -> Target:
     """A target centred on `init`, from a `Target`, a distribution or a log-density function.
 
-    Errors call `init` by `name`.
+    Errors call `init` by `name`. If it `rescales`, a model loses its funnels.
     """
     given, init = init, widened(as_arrays("init", init))
     if isinstance(target, Target):
         if constraints is not None:
             raise ValueError("constraints cannot be given for a model; its sites have their own.")
         target = in_working_precision(target)
+        own = target.rescaled if rescales and target.rescaled else target
+        target = own.replace(source=target.source, rescaled=None)
         if init is not None:
             model = target
             invert = trace_function(

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsample._core.arguments import is_concrete
 from jaxsample._core.distributions import example_key
 from jaxsample._core.tracing.functions import trace_function
 from jaxsample._core.tracing.jaxprs import TRACING
 from jaxsample.targets._call import Call, Site
 from jaxsample.targets._log_space import is_in_log_space
+from jaxsample.targets._rescaling import family_of, has_heavy_tails
 from jaxsample.targets._supports import cut_open, kind_of, origin
 from jaxsample.targets._target import Treatment
 
@@ -23,6 +25,8 @@ class Sites(NamedTuple):
     Attributes:
         backward: the sites of scans in reverse, whose first step gives their last row.
         treatments: for `Target`.
+        scaled: the location-scale sites whose scale may depend on another site, each with whether
+            its tails are heavy.
     """
 
     latent: tuple[str, ...]
@@ -32,6 +36,7 @@ class Sites(NamedTuple):
     backward: tuple[str, ...]
     treatments: tuple[tuple[str, Treatment], ...]
     plate_depth: int
+    scaled: tuple[tuple[str, bool], ...]
 
 
 def find_sites(call: Call, has_circles: bool) -> tuple[Sites, dict[str, Array]]:
@@ -44,7 +49,7 @@ def find_sites(call: Call, has_circles: bool) -> tuple[Sites, dict[str, Array]]:
     found: dict[str, list[str]] = {
         kind: [] for kind in ("discrete", "deterministic", "observed", "backward")
     }
-    centre, depths = {}, [0]
+    centre, depths, scaled = {}, [0], {}
     treatments: dict[str, Treatment] = {}
 
     class Inspector(Messenger):
@@ -91,6 +96,10 @@ def find_sites(call: Call, has_circles: bool) -> tuple[Sites, dict[str, Array]]:
                     treatments[name] = "bounded"
                 own = support_for(site, treatments[name])
                 centre[name] = origin(own, jnp.shape(site["value"]))
+                family = family_of(site["fn"])
+                is_plain = treatments[name] != "circle" and site["scale"] is None
+                if is_plain and family is not None and not is_concrete(family.scale):
+                    scaled[name] = has_heavy_tails(family)
         return {name: trace[name]["value"] for name in found["discrete"]}
 
     discrete_values = trace_function("the model", inspect, example_key()).output
@@ -101,7 +110,11 @@ def find_sites(call: Call, has_circles: bool) -> tuple[Sites, dict[str, Array]]:
             found["deterministic"] = _independent_of(discrete_values, found["deterministic"], call)
     kinds = {kind: tuple(names) for kind, names in found.items()}
     sites = Sites(
-        tuple(centre), treatments=tuple(treatments.items()), plate_depth=max(depths), **kinds
+        tuple(centre),
+        treatments=tuple(treatments.items()),
+        plate_depth=max(depths),
+        scaled=() if discrete_values else tuple(scaled.items()),
+        **kinds,
     )
     return sites, jax.device_put(centre)
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jaxsample._core.arguments import is_concrete
 from jaxsample._core.numerics.float64 import (
     can_turn_to_float64,
     is_widening,
@@ -23,11 +24,13 @@ from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.fingerprint import operations_of
 from jaxsample._core.tracing.functions import TracedFunction, trace_function
 from jaxsample._core.trees import shapes_of
+from jaxsample.targets._rescaling import Rescaling, StandIn
 from jaxsample.targets._supports import Kind
 
 # A variable in "log space" has bounds, and a density that does not need its value. One that is
-# "drawn in" is real, but its heavy-tailed coordinates are sampled by their arcsinh.
-Treatment = Kind | Literal["log space", "drawn in"]
+# "drawn in" is real, but its heavy-tailed coordinates are sampled by their arcsinh. One that is
+# "rescaled" is real, and sampled by its standard score.
+Treatment = Kind | Literal["log space", "drawn in", "rescaled"]
 
 _RANDOM = "random_bits"
 
@@ -75,6 +78,8 @@ class Target(Struct):
         precise: `log_density` in float64, against which its rounding is measured.
         held_back: the log density and the values, with those in log space kept further from
             their bounds. If they are the same, it is harmless that floats end there.
+        rescaled: the same posterior without its funnels, if the model has any. That target has a
+            `rescaling`, and other positions.
         treatments: how each of the user's variables is sampled, by its name.
         has_density: false for the flat stand-in of a `Gibbs` of exact draws.
         float64_reason: why the target is in float64, if the library chose that.
@@ -86,6 +91,8 @@ class Target(Struct):
     source: Any
     precise: TracedFunction | None = None
     held_back: TracedFunction | None = None
+    rescaled: "Target | None" = None
+    rescaling: Rescaling | None = None
     treatments: tuple[tuple[str, Treatment], ...] = static(default=())
     has_density: bool = static(default=True)
     float64_reason: str | None = static(default=None)
@@ -97,6 +104,26 @@ class Target(Struct):
     def constrain(self) -> Callable[[PyTree], PyTree]:
         """From one position to the values that users see. It is a pytree, as the target is."""
         return jax.tree_util.Partial(Target._constrained, self)
+
+    @property
+    def stand_ins(self) -> dict[str, StandIn]:
+        return {} if self.rescaling is None else self.rescaling.stand_ins
+
+    def with_stand_ins(self, stand_ins: dict[str, StandIn]) -> "Target":
+        """The same programs, with another change of variables."""
+        if self.rescaling is None:
+            return self
+        log_density = self.log_density.regiven(stand_ins)
+        precise = None
+        if self.precise is not None and is_concrete(stand_ins):
+            precise = self.precise.regiven(as_float64(stand_ins))
+        return self.replace(
+            log_density=log_density,
+            to_values=self.to_values.regiven(stand_ins),
+            precise=precise,
+            held_back=self.held_back and self.held_back.regiven(stand_ins),
+            rescaling=Rescaling(stand_ins, self.rescaling.frames.regiven(stand_ins), log_density),
+        )
 
     def names_of(self, *treatments: Treatment) -> tuple[str, ...]:
         return tuple(name for name, treatment in self.treatments if treatment in treatments)
@@ -119,6 +146,11 @@ class Target(Struct):
             raise NeedsFloat64(self.float64_reason)
         with precision_of(self.float64_reason):
             return kept_wide(function(widened(position)))
+
+
+def as_float64(stand_ins: dict[str, StandIn]) -> dict[str, StandIn]:
+    """For `Target.precise`."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), stand_ins)
 
 
 def trace_precisely(

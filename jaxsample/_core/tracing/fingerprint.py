@@ -13,7 +13,7 @@ from jaxsample._core.arguments import is_key
 
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 _IN_JAX = re.compile(r"\bjax/_src/(lax|nn|numpy|ops|scipy)/")
-_MATRIX_WORK = ("cholesky", "conv_general_dilated", "eigh", "lu", "qr", "svd")
+MATRIX_WORK = ("cholesky", "conv_general_dilated", "eigh", "lu", "qr", "svd")
 
 
 class Opaque:
@@ -89,7 +89,7 @@ def has_matrix_work(jaxpr: Jaxpr) -> bool:
     return any(
         is_product(equation)
         if equation.primitive.name == "dot_general"
-        else equation.primitive.name in _MATRIX_WORK
+        else equation.primitive.name in MATRIX_WORK
         for equation in equations_of(jaxpr)
     )
 

@@ -32,14 +32,17 @@ class Verdict(Struct):
 
     Attributes:
         ranges: for each quantity, its least draw, its quartiles and its largest draw.
+        least_ess: of the bulk and the tails.
     """
 
     mixing: tuple[Problem, ...]
+    low_ess: Problem
     divergence: Problem
     numerical: tuple[Problem, ...]
     unreached: tuple[Problem, ...]
     ranges: Array
     ess_bulk: Array
+    least_ess: Array
     rhat: Array
     acceptance_rate: Array
     num_divergences: Array
@@ -47,7 +50,7 @@ class Verdict(Struct):
 
     @property
     def checks(self) -> tuple[Problem, ...]:
-        return (*self.numerical, self.divergence, *self.mixing, *self.unreached)
+        return (*self.numerical, self.divergence, *self.mixing, self.low_ess, *self.unreached)
 
 
 def judge_run(
@@ -144,20 +147,20 @@ def _judge(
                 name=Label(found.longest_stay.argmax(), leaves),
             ),
             doubtful(
-                ess.min() < MIN_ESS,
-                "The effective sample size of {name} is about {ess:.0f} in its bulk or tails, "
-                f"under {MIN_ESS}. Reparameterise; or, if nothing diverged, raise num_draws, thin "
-                "or num_chains.",
-                ess=ess.min(),
-                name=Label(ess.argmin(), leaves),
-            ),
-            doubtful(
                 acceptance.mean() < _FEWEST_MOVES,
                 "The chains hardly move: they accept {rate:.2g} of their proposals. Make the "
                 "proposals smaller.",
                 rate=acceptance_rate,
             ),
             *unmoved_integers(history, starts),
+        ),
+        low_ess=doubtful(
+            ess.min() < MIN_ESS,
+            "The effective sample size of {name} is about {ess:.0f} in its bulk or tails, "
+            f"under {MIN_ESS}. Reparameterise; or, if nothing diverged, raise num_draws, thin "
+            "or num_chains.",
+            ess=ess.min(),
+            name=Label(ess.argmin(), leaves),
         ),
         divergence=_divergence(diverged, num_chains * xp.asarray(num_steps, np.float32)),
         numerical=(
@@ -173,6 +176,7 @@ def _judge(
         unreached=(),
         ranges=found.ranges,
         ess_bulk=found.ess_bulk.min(),
+        least_ess=ess.min(),
         rhat=found.rhat.max(),
         acceptance_rate=acceptance_rate,
         num_divergences=num_divergences,

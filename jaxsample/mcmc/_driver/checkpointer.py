@@ -17,6 +17,7 @@ from jaxsample._core.storage.stored_trees import by_path, restored, without_keys
 from jaxsample.mcmc._driver import identity
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.lengths import Lengths
+from jaxsample.mcmc._driver.pilot import Pilot
 from jaxsample.mcmc._driver.run import Driver, RunPlan, RunState
 from jaxsample.mcmc._driver.saved_draws import fill, named_rows
 from jaxsample.mcmc._driver.stores import StreamedStore
@@ -67,12 +68,24 @@ class SaveSchedule(NamedTuple):
     def last_record(self) -> dict[str, Any] | None:
         return self.folder.read_record(self.folder.last) if self.folder.last else None
 
+    def saved_pilot(self, key: Array, job: Job, thin: int) -> Pilot | None:
+        """A new pilot might round otherwise, and give the saved positions another meaning."""
+        if (record := self.last_record()) is None:
+            return None
+        settings = identity.settings_of(key, job, thin)
+        _refuse(self.folder, identity.other_setting(record["settings"], settings))
+        arrays = self.folder.read_arrays(self.folder.last, "state")
+        return restored("pilot", Pilot.blank(key, job), arrays)
+
 
 class Checkpointer:
     """Each save holds the whole state, but only the draws since the save before."""
 
-    def __init__(self, key: Array, job: Job, thin: int, schedule: SaveSchedule) -> None:
-        self._job, self._thin = job, thin
+    def __init__(
+        self, key: Array, job: Job, thin: int, schedule: SaveSchedule, pilot: Pilot | None
+    ) -> None:
+        """`key` is the user's, and `job` is as the `pilot` left it."""
+        self._job, self._thin, self._pilot = job, thin, pilot
         self._folder, self._seconds = schedule
         self._settings = identity.settings_of(key, job, thin)
         self._interrupt = DeferredInterrupt()
@@ -97,16 +110,20 @@ class Checkpointer:
             return lengths, None
         record = self._folder.read_record(number)
         saved, draw_steps = RunPlan(**record["plan"]), record["draw_steps"]
-        self._refuse(identity.other_setting(record["settings"], self._settings))
+        _refuse(self._folder, identity.other_setting(record["settings"], self._settings))
         if given_warmup not in (None, saved.num_warmup):
-            self._refuse(f"num_warmup is {saved.num_warmup} there, and {given_warmup} here")
+            _refuse(
+                self._folder, f"num_warmup is {saved.num_warmup} there, and {given_warmup} here"
+            )
         arrays = self._folder.read_arrays(number, "state")
         is_same_code = (record["jax"], record["format"]) == (identity.jax_in_use(), FORMAT)
         self._require_same_functions(arrays, is_same_code)
 
         plan = saved if given_warmup is None else saved._replace(warmup_retries=0)
-        if lengths.most_draws is None:
-            plan = RunPlan(saved.num_warmup, lengths.plan.num_draws)
+        # Unless warm-up is still on trial, a run of a given length heads for its end.
+        is_on_trial = plan.warmup_retries and plan.num_draws == lengths.plan.num_draws
+        if lengths.most_draws is None and not is_on_trial:
+            plan = RunPlan(saved.num_warmup, lengths.last_draws)
         if plan.num_draws * self._thin < draw_steps:
             raise ValueError(
                 f"The checkpoint in {self._folder.path} has come further than num_draws. Ask for "
@@ -173,6 +190,7 @@ class Checkpointer:
     def _arrays(self, state: RunState) -> Arrays:
         buffer = state.store.buffer.replace(ring=None) if state.draw_steps else None
         leaves = by_path("chains", state.chains) | by_path(_BUFFER, buffer)
+        leaves |= by_path("pilot", self._pilot)
         arrays = self._job.devices.to_host(jax.tree.map(without_keys, leaves))
         positions = self._job.devices.to_host(state.chains.state.position)
         positions = jax.tree.map(identity.spread_over_chains, positions)
@@ -204,14 +222,15 @@ class Checkpointer:
             for part in _PROBED
         )
         ours, _ = identity.probe(self._job, positions)
-        self._refuse(identity.other_number(values, tolerances, ours, is_same_code))
+        _refuse(self._folder, identity.other_number(values, tolerances, ours, is_same_code))
 
-    def _refuse(self, difference: str | None) -> None:
-        if difference is not None:
-            raise ValueError(
-                f"The checkpoint in {self._folder.path} is of another run: {difference}. It was "
-                "left as it is. Give this run a folder of its own."
-            )
+
+def _refuse(folder: Folder, difference: str | None) -> None:
+    if difference is not None:
+        raise ValueError(
+            f"The checkpoint in {folder.path} is of another run: {difference}. It was left as it "
+            "is. Give this run a folder of its own."
+        )
 
 
 def _store_of(state: RunState) -> StreamedStore:

@@ -28,6 +28,7 @@ from jaxsample.mcmc._driver.draw_buffer import DrawTransform
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._kernel import Kernel
 
+REPARAMETERIZED = "what is reparameterized"
 _NUM_PROBES = 32
 # A value may move by this many of its own roundings, and by this many times what it does when the
 # position moves by a few.
@@ -61,6 +62,8 @@ def settings_of(key: Array, job: Job, thin: int) -> dict[str, str]:
         **{name: part for name, part in _parts("kernel", job.kernel) if isinstance(part, str)},
         "the number of independent groups": job.num_groups,
     }
+    if job.target.stand_ins:
+        settings[REPARAMETERIZED] = ", ".join(job.target.stand_ins)
     return {name: str(value) for name, value in settings.items()}
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_arrays, as_choice, as_count
-from jaxsample._core.batches import memory_batch_size
+from jaxsample._core.batches import memory_batch_size, work_per_example
 from jaxsample._core.ordered import in_order_of
 from jaxsample._core.parallel.devices import Devices
-from jaxsample._core.platform import is_eager, on_cpu
+from jaxsample._core.platform import default_num_chains, is_eager, on_cpu
 from jaxsample._core.report.names import named_leaves
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction, trace_function
@@ -32,7 +32,11 @@ Quantities = str | Sequence[str] | Callable[[PyTree], PyTree] | None
 Store = Literal["device", "host", "moments"]
 
 _MOST_CHAINS = 2**30
-_MOST_JUDGED_ON_HOST, _MOST_REFITTED_ON_HOST = 2**21, 2**15
+_MOST_JUDGED_ON_HOST, _MOST_REFITTED_ON_HOST = 2**23, 2**15
+# In numbers computed for one chain: what a kernel adds for each coordinate, and a costly gradient.
+_WORK_PER_COORDINATE, _COSTLY_WORK = 100, 200_000
+# The fewest that make superchains.
+_FEW_CHAINS = 32
 
 
 class Job(Struct):
@@ -40,6 +44,7 @@ class Job(Struct):
     Attributes:
         starts: positions, ending in the chain axis; None to scatter the chains.
         kept, judged: functions of one draw; None for all of it.
+        warm_starts: where a pilot left the chains, if there was one. They go on from there.
         kept_names: what the kept values are called among the judged ones.
     """
 
@@ -54,6 +59,7 @@ class Job(Struct):
     batch_size: int | None = static()
     store: Store = static()
     kept_names: tuple[str, ...] = static()
+    warm_starts: PyTree = None
 
     @property
     def transition(self) -> Transition:
@@ -85,6 +91,14 @@ class Job(Struct):
     @property
     def usual_warmup(self) -> int:
         return self.kernel.default_warmup(dimension_of(self.target.centre), self.num_chains)
+
+    @property
+    def work_per_gradient(self) -> float:
+        return _work_per_gradient(self.target)
+
+    @property
+    def is_costly(self) -> bool:
+        return _is_costly(self.target)
 
     @property
     def keeps_all(self) -> bool:
@@ -137,6 +151,7 @@ def set_up(
     judge: Quantities = None,
     store: Store = "device",
     batch_size: int | None = None,
+    reparameterize: bool = False,
     lone_chains: int | None = None,
 ) -> Job:
     """`lone_chains` replaces the default number of chains, unless they form ensembles."""
@@ -149,8 +164,9 @@ def set_up(
         raise TypeError("target may be None only for a Gibbs whose updates are all exact draws.")
     if devices.mesh is not None:
         target, init, kernel = map(off_mesh, (target, init, kernel))
+    rescales = reparameterize and type(kernel) is HMC
     target, starts = _resolve_starts(
-        target if has_density else _flat, init, constraints, starts, devices
+        target if has_density else _flat, init, constraints, starts, devices, rescales
     )
     target = target.replace(has_density=has_density)
     kernel = kernel.with_constraints(target).prepare(target.log_density, target.centre)
@@ -160,6 +176,9 @@ def set_up(
         target = target.replace(treatments=tuple(checked))
     transition, dimension = Transition(kernel, target, devices), dimension_of(target.centre)
     usual = transition.default_chains(dimension)
+    if usual == default_num_chains() and _is_costly(target):
+        # Every chain pays for its own warm-up.
+        lone_chains = lone_chains or devices.round_up(_FEW_CHAINS)
     if lone_chains and transition.num_groups(dimension, usual) == usual:
         usual = lone_chains
     num_chains = _count_chains(num_chains, starts, usual)
@@ -185,15 +204,24 @@ def set_up(
     return Job(kernel, target, starts, kept, judged, devices, *sizes, store, names)
 
 
+def _work_per_gradient(target: Target) -> float:
+    return work_per_example(target.log_density) + _WORK_PER_COORDINATE * dimension_of(target.centre)
+
+
+def _is_costly(target: Target) -> bool:
+    """An accelerator idles with few chains, whatever they cost."""
+    return on_cpu() and _work_per_gradient(target) > _COSTLY_WORK
+
+
 def _flat(position: PyTree) -> Array:
     return jnp.zeros(())
 
 
 def _resolve_starts(
-    target: Any, init: PyTree, constraints: PyTree, starts: PyTree, devices: Devices
+    target: Any, init: PyTree, constraints: PyTree, starts: PyTree, devices: Devices, rescales: bool
 ) -> tuple[Target, PyTree]:
     if starts is None:
-        return as_target(target, init, constraints), None
+        return as_target(target, init, constraints, "init", rescales), None
     if init is not None:
         raise ValueError("Give init or starts, not both.")
     given, starts = starts, as_starts(starts)
@@ -205,7 +233,7 @@ def _resolve_starts(
         if isinstance(target, Target)
         else in_order_of(given, jax.tree.map(lambda leaf: leaf[0], starts))
     )
-    target = as_target(target, example, constraints, "starts")
+    target = as_target(target, example, constraints, "starts", rescales)
     return target, unconstrain_starts(target, starts)
 
 

@@ -7,16 +7,23 @@ from typing import NamedTuple
 from jaxsample._core.arguments import as_count
 from jaxsample._core.memory import free_host_memory, require_room
 from jaxsample._core.numerics.float64 import reason_for_float64
-from jaxsample._core.platform import is_eager
+from jaxsample._core.platform import is_eager, on_cpu
 from jaxsample._core.report.problems import any_occurred
 from jaxsample._core.trees import num_bytes
 from jaxsample.diagnostics._shared import SCREENED_DRAWS
+from jaxsample.mcmc._checks.agreement import MIN_ESS
 from jaxsample.mcmc._checks.verdict import Verdict
 from jaxsample.mcmc._driver.draw_buffer import Sizes
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.run import Driver, Outcome, RunPlan, RunState
+from jaxsample.mcmc._tuning.hmc import HMCTuning
 
-_TARGET_ESS = 10_000
+# The default aim, and what a run settles for where that would pass the budget.
+_USUAL_ESS, _LEAST_ESS = 10_000, 1000
+# In numbers computed after warm-up: about ten seconds, on a CPU or on each accelerator.
+_CPU_BUDGET, _ACCELERATOR_BUDGET = 1e11, 1e13
+# The first draws over all chains of a costly target.
+_FIRST_COSTLY_DRAWS = 4096
 # Where the verdict sees few draws, their ESS need only reach this share of their number.
 _REACHABLE_SHARE = 0.625
 _MOST_DOUBLINGS = 6
@@ -25,6 +32,8 @@ _FEWEST_DRAWS = 32
 # A run that cannot react to its draws takes this many times the first lengths.
 FIXED_FACTOR = 4
 _WARMUP_GROWTH, _MOST_WARMUP_RETRIES = 4, 2
+# Below this, a longer warm-up is likelier to help than more draws.
+_POOR_ESS_PER_DRAW = MIN_ESS / SCREENED_DRAWS
 # A doubling helps if it raises the ESS, or lowers the excess of R-hat, by this factor.
 _LEAST_GAIN = 1.2
 # The fewest copies of the positions that any kernel needs.
@@ -32,29 +41,41 @@ _WORKING_COPIES = 8
 
 
 class Lengths(NamedTuple):
-    """The first plan, and the most draws to which it may grow; None if it is fixed."""
+    """The first plan, and where the run may go from there.
+
+    Attributes:
+        most_draws: to which it may grow; None if it has to end at `last_draws`.
+        ess: the user's aim, if they gave one.
+    """
 
     plan: RunPlan
+    last_draws: int
     most_draws: int | None
+    ess: int | None
 
 
 def plan_lengths(
-    job: Job, num_warmup: int | None, num_draws: int | None, thin: int, has_checkpoint: bool
+    job: Job,
+    num_warmup: int | None,
+    num_draws: int | None,
+    ess: int | None,
+    thin: int,
+    has_checkpoint: bool,
 ) -> Lengths:
     """Fill in the lengths that were not given, and refuse a run that cannot be held."""
-    num_chains = job.num_chains
-    may_grow = is_eager() and num_draws is None
-    factor = 1 if may_grow else FIXED_FACTOR
-    retries = _MOST_WARMUP_RETRIES if may_grow and num_warmup is None else 0
-    room = _draws_that_fit(job, has_checkpoint)
+    if ess is not None and num_draws is not None:
+        raise ValueError("Give ess or num_draws, not both: each says when the run ends.")
+    num_chains, room = job.num_chains, _draws_that_fit(job, has_checkpoint)
+    may_grow, factor = is_eager() and num_draws is None, 1 if is_eager() else FIXED_FACTOR
+    retries = 0
     if num_warmup is None:
         num_warmup = factor * job.usual_warmup
-    if num_draws is None:
-        # A kernel that needs a long warm-up also mixes slowly.
-        for_mixing = min(job.usual_warmup // (2 * thin), room // (2 * FIXED_FACTOR))
-        num_draws = factor * max(math.ceil(SCREENED_DRAWS / num_chains), _FEWEST_DRAWS, for_mixing)
+        retries = _MOST_WARMUP_RETRIES if may_grow else int(is_eager())
+    # A kernel that needs a long warm-up also mixes slowly.
+    for_mixing = min(job.usual_warmup // (2 * thin), room // (2 * FIXED_FACTOR))
+    first_draws = max(math.ceil(_first_total(job, ess) / num_chains), _FEWEST_DRAWS, for_mixing)
     num_warmup = as_count("num_warmup", num_warmup, minimum=0)
-    num_draws = as_count("num_draws", num_draws)
+    num_draws = as_count("num_draws", factor * first_draws if num_draws is None else num_draws)
     if num_draws > room and job.store != "moments":
         raise ValueError(
             f"{num_chains:,} chains x {num_draws:,} draws do not fit in memory, which has room for "
@@ -70,7 +91,19 @@ def plan_lengths(
         job.devices.free_memory,
     )
     most_draws = min(room, MOST_STEPS // thin) if may_grow else None
-    return Lengths(RunPlan(num_warmup, num_draws, retries), most_draws)
+    trial = num_draws
+    # Warm-up is judged by the first draws, which have to fill a whole share of the store.
+    while retries and trial % 2 == 0 and trial >= 2 * first_draws:
+        trial //= 2
+    return Lengths(RunPlan(num_warmup, trial, retries), num_draws, most_draws, ess)
+
+
+def _first_total(job: Job, ess: int | None) -> float:
+    """The first draws over all chains."""
+    usual = _FIRST_COSTLY_DRAWS if job.is_costly and is_eager() else SCREENED_DRAWS
+    if ess is None:
+        return usual
+    return min(ess / _REACHABLE_SHARE, usual) if is_eager() else ess / _REACHABLE_SHARE
 
 
 def run_for(
@@ -80,45 +113,94 @@ def run_for(
     is_in_vain: Callable[[Outcome], bool] = lambda _: False,
 ) -> tuple[Outcome, str | None]:
     """Carry the run out. If it chose its own length, also say why it ended."""
-    (plan, most_draws), job = lengths, driver.job
-    # The draws that the verdict can see bound the ESS that it can find.
-    num_screened = math.inf if job.keeps_all else Sizes.of(job).snapshots * job.num_chains
-    wanted = int(min(_TARGET_ESS, _REACHABLE_SHARE * num_screened))
+    plan = lengths.plan
     while True:
         outcome = driver.carry_out(plan, state)
         state, verdict = outcome.state, outcome.verdict
-        if most_draws is None or is_in_vain(outcome):
+        if not is_eager() or is_in_vain(outcome):
             return outcome, None
-        if reason_for_float64(verdict.numerical):
-            return outcome, "The run stopped early, as a longer one would round in the same way."
-        is_unmixed = any_occurred(verdict.mixing)
-        is_badly_tuned = is_unmixed or any_occurred([verdict.divergence])
-        if plan.warmup_retries and is_badly_tuned and not any_occurred(verdict.numerical):
-            plan = RunPlan(
-                _WARMUP_GROWTH * plan.num_warmup, plan.num_draws, plan.warmup_retries - 1
+        driver.loop.note(f"ESS {float(verdict.ess_bulk):,.0f}")
+        if plan.warmup_retries and _is_badly_tuned(verdict, plan.num_draws * driver.job.num_chains):
+            longer = _WARMUP_GROWTH * plan.num_warmup
+            plan = RunPlan(longer, plan.num_draws, plan.warmup_retries - 1)
+        elif lengths.most_draws is None:
+            if plan.num_draws == lengths.last_draws:
+                return outcome, None
+            plan = RunPlan(plan.num_warmup, lengths.last_draws)
+        elif isinstance(grown := _grown(driver, lengths, outcome), str):
+            return outcome, grown
+        else:
+            plan = grown
+
+
+def _is_badly_tuned(verdict: Verdict, total_draws: int) -> bool:
+    """Few draws have a low ESS however well they mix, and only need more of their kind."""
+    faults = [*verdict.mixing, verdict.divergence]
+    if float(verdict.least_ess) / total_draws < _POOR_ESS_PER_DRAW:
+        faults.append(verdict.low_ess)
+    return any_occurred(faults) and not any_occurred(verdict.numerical)
+
+
+def _grown(driver: Driver, lengths: Lengths, outcome: Outcome) -> RunPlan | str:
+    """The next plan of a run that chooses its own length, or why there is none."""
+    job, plan, verdict = driver.job, outcome.state.plan, outcome.verdict
+    if reason_for_float64(verdict.numerical):
+        return "The run stopped early, as a longer one would round in the same way."
+    # The draws that the verdict can see bound the ESS that it can find.
+    num_screened = math.inf if job.keeps_all else Sizes.of(job).snapshots * job.num_chains
+    reachable = int(min(_USUAL_ESS, _REACHABLE_SHARE * num_screened))
+    wanted, seen = lengths.ess or reachable, float(verdict.ess_bulk)
+    is_unmixed = any_occurred([*verdict.mixing, verdict.low_ess])
+    ess = seen if is_unmixed else max(seen, plan.ess_per_draw * plan.num_draws)
+    if not (ess < wanted or is_unmixed):
+        return f"The run stopped on reaching a bulk ESS of {wanted:,}."
+
+    # Draws that have mixed show how many doublings they need.
+    needed = 1 if is_unmixed else math.ceil(math.log2(wanted / ess))
+    affordable = _doublings_in_budget(driver, outcome.state) if lengths.ess is None else math.inf
+    if needed > affordable and not is_unmixed:
+        if ess >= _LEAST_ESS and affordable < 1:
+            return (
+                f"The run settled for a bulk ESS of about {ess:,.0f}, as its steps are costly. "
+                "Give ess= to go further."
             )
-            continue
-        ess = float(verdict.ess_bulk)
-        if not (ess < wanted or is_unmixed):
-            return outcome, f"The run stopped on reaching a bulk ESS of {wanted:,}."
-        if reason := _reason_to_stop(plan, verdict, most_draws):
-            return outcome, f"The run stopped at a bulk ESS of about {ess:,.0f}, as {reason}."
-        figures = (ess, float(verdict.rhat)) if is_unmixed else None
-        plan = RunPlan(plan.num_warmup, 2 * plan.num_draws, 0, plan.doublings + 1, figures)
+        needed = max(int(affordable), math.ceil(math.log2(_LEAST_ESS / ess)))
+    assert lengths.most_draws is not None
+    fitting = (lengths.most_draws // plan.num_draws).bit_length() - 1
+    allowed = _MOST_DOUBLINGS + (wanted // _USUAL_ESS).bit_length() * bool(lengths.ess)
+    if reason := _reason_to_stop(plan, verdict, allowed, fitting):
+        return f"The run stopped at a bulk ESS of about {ess:,.0f}, as {reason}."
+    count = min(needed, fitting, allowed - plan.doublings)
+    return RunPlan(
+        plan.num_warmup,
+        plan.num_draws << count,
+        doublings=plan.doublings + count,
+        previous=(ess, float(verdict.rhat)) if is_unmixed else None,
+        ess_per_draw=ess / plan.num_draws if ess >= reachable and not is_unmixed else 0.0,
+    )
 
 
-def _reason_to_stop(plan: RunPlan, verdict: Verdict, most_draws: int) -> str | None:
+def _doublings_in_budget(driver: Driver, state: RunState) -> float:
+    """By counted work, as the clock would give one key other draws on a busier day."""
+    job, tuning = driver.job, state.chains.tuning
+    gradients = float(tuning.num_leapfrog_steps) if isinstance(tuning, HMCTuning) else 1
+    work = job.num_chains * state.draw_steps * gradients * job.work_per_gradient
+    return math.log2((_CPU_BUDGET if on_cpu() else _ACCELERATOR_BUDGET * job.devices.count) / work)
+
+
+def _reason_to_stop(plan: RunPlan, verdict: Verdict, allowed: int, fitting: int) -> str | None:
+    """`allowed` doublings are the most in all, and `fitting` more would fit in memory."""
     if any_occurred((*verdict.numerical, verdict.divergence)):
         return "a longer run would not cure what is reported"
-    if plan.previous is not None and any_occurred(verdict.mixing):
+    if plan.previous is not None and any_occurred([*verdict.mixing, verdict.low_ess]):
         ess, rhat = plan.previous
         more_ess = float(verdict.ess_bulk) > _LEAST_GAIN * ess
         less_rhat = _LEAST_GAIN * (float(verdict.rhat) - 1) < rhat - 1
         if not (more_ess or less_rhat):
             return "doubling it did not help"
-    if plan.doublings >= _MOST_DOUBLINGS:
-        return f"it had been doubled {_MOST_DOUBLINGS} times; give num_draws to go further"
-    if 2 * plan.num_draws > most_draws:
+    if plan.doublings >= allowed:
+        return f"it had been doubled {allowed} times; give num_draws to go further"
+    if fitting < 1:
         return "twice the draws would not fit in memory; raise thin to go further"
     return None
 

@@ -44,6 +44,8 @@ class RunPlan(NamedTuple):
 
     Attributes:
         previous: the bulk ESS and R-hat before the last doubling, if the chains had not mixed.
+        ess_per_draw: from the last verdict whose draws were nearly as good as independent. The
+            verdict thins a longer run, and so cannot see all its ESS.
     """
 
     num_warmup: int
@@ -51,6 +53,7 @@ class RunPlan(NamedTuple):
     warmup_retries: int = 0
     doublings: int = 0
     previous: tuple[float, float] | None = None
+    ess_per_draw: float = 0.0
 
 
 class Start(NamedTuple):
@@ -104,7 +107,7 @@ class Driver:
         loop: ChunkedLoop,
         save: Callable[[RunState, bool], None] | None = None,
     ) -> None:
-        self.job, self._thin, self._loop = job, thin, loop
+        self.job, self.thin, self.loop = job, thin, loop
         self._store_kind = store_kind(job, is_saved=save is not None)
         self._save = save or (lambda state, is_done: None)
         self._key = job.devices.replicate(key)
@@ -113,18 +116,17 @@ class Driver:
     def carry_out(self, plan: RunPlan, state: RunState | None = None) -> Outcome:
         """Go on from `state` to the plan's lengths. Another length of warm-up starts it again."""
         if state is None:
-            if is_eager() and self.job.devices.mesh is None:
-                self._precompile(plan)
+            self.precompile(plan)
             state = self.start(plan)
         elif state.plan.num_warmup != plan.num_warmup:
             vars(state).update(vars(self.start(plan)))
-        state.plan, store, thin = plan, state.store, self._thin
-        self._loop.plan(
+        state.plan, store, thin = plan, state.store, self.thin
+        self.loop.plan(
             plan.num_warmup - state.warmup_steps + plan.num_draws * thin - state.draw_steps
         )
 
         def run(label: str, advance: Callable[..., Array], start: int, stop: int) -> None:
-            self._loop.run(
+            self.loop.run(
                 label,
                 lambda _, *steps: advance(state, *steps),
                 None,
@@ -140,6 +142,13 @@ class Driver:
             store.flush(state.chains, num_drawn)
         self._save(state, True)
         return self._outcome(state)
+
+    def search(self, plan: RunPlan, num_steps: int) -> RunState:
+        """Only the first steps of warm-up, in which the chains find their way from the starts."""
+        state = self.start(plan)
+        self.loop.plan(num_steps)
+        self.loop.run("pilot", lambda _, *steps: self._warm_up(state, *steps), None, num_steps)
+        return state
 
     def start(self, plan: RunPlan) -> RunState:
         state, target = self._first_state(plan), self.job.target
@@ -172,13 +181,14 @@ class Driver:
             num_chains=job.num_chains,
             num_warmup=state.plan.num_warmup,
             num_draws=state.plan.num_draws,
-            thin=self._thin,
+            thin=self.thin,
             batch_size=job.batch_size,
             num_groups=job.num_groups,
             scattered=job.is_scattered,
             keeps_all=job.keeps_all,
             stop_reason=stop_reason,
             angles=job.angles,
+            reparameterized=tuple(job.target.stand_ins),
         )
 
     def _first_state(self, plan: RunPlan) -> RunState:
@@ -197,7 +207,7 @@ class Driver:
 
     def _draw(self, state: RunState, start: int, stop: int) -> Array:
         key, span = state.start.draw_key, Span(start, stop)
-        state.chains = self._stages.draw(key, state.chains, state.store, span, self._thin)
+        state.chains = self._stages.draw(key, state.chains, state.store, span, self.thin)
         state.draw_steps = stop
         return state.chains.acceptance
 
@@ -240,13 +250,17 @@ class Driver:
             self.job.num_groups,
         )
 
-    def _precompile(self, plan: RunPlan) -> None:
+    def precompile(self, plan: RunPlan, more: Callable[[RunState], object] = id) -> None:
+        """Start compiling the run's programs, and any `more` that take its first state."""
         job = self.job
+        if not is_eager() or job.devices.mesh is not None:
+            return
 
         def call_programs() -> None:
             state = self._first_state(plan)
             if plan.num_warmup:
                 self._warm_up(state, 0, 0)
+            more(state)
             # The other stores need real values between their programs.
             if isinstance(store := state.store, DeviceStore):
                 store.make_room(state.chains, plan.num_draws)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsample._core.numerics.namespace import on_host
+from jaxsample._core.platform import is_eager
 from jaxsample._core.trees import cast_like
 from jaxsample.mcmc._checks.verdict import last_draws
 from jaxsample.mcmc._driver import programs
@@ -37,7 +38,11 @@ class Stages:
     def __init__(self, job: Job) -> None:
         shared = job.transition, job.target.centre, job.target.to_values
         self.transition, centre, to_values = job.devices.replicate(shared)
-        self._origin = Origin(centre, job.starts, to_values, job.num_chains)
+        starts = job.starts
+        if job.warm_starts is not None:
+            # Outside `jit`, a stray index has raised in the pilot.
+            starts, to_values = job.warm_starts, None if is_eager() else to_values
+        self._origin = Origin(centre, starts, to_values, job.num_chains)
 
     def start(self, key: Array, store: Store) -> Beginning:
         return begin(key, self.transition, self._origin)

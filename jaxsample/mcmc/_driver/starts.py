@@ -34,11 +34,15 @@ Beginning = tuple[Chains, tuple[Array, Array], tuple[Problem, ...]]
 
 
 class Origin(Struct):
-    """Chains start at `starts`, or with None there, around `centre`."""
+    """Chains start at `starts`, or with None there, around `centre`.
+
+    Attributes:
+        to_values: None if the model's indices have been checked already.
+    """
 
     centre: PyTree
     starts: PyTree
-    to_values: TracedFunction
+    to_values: TracedFunction | None
     num_chains: int = static()
 
 
@@ -64,6 +68,8 @@ def first_state(
         state = _scatter(start_key, transition, origin, redraws=not is_blank)
     else:
         state = transition.init(origin.starts)
+    if to_values is None:
+        return state, (warmup_key, draw_key), ()
     first = jax.tree.map(lambda leaf: leaf[..., 0], state.position)
     strays = stray_indices(log_density, first)
     # A model's deterministic sites may have indices of their own.
