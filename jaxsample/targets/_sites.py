@@ -23,7 +23,8 @@ class Sites(NamedTuple):
     """Site names by kind. `latent` holds the continuous ones, and `discrete` those summed out.
 
     Attributes:
-        backward: the sites of scans in reverse, whose first step gives their last row.
+        backward: the sites whose first step gives their last row. Before NumPyro 0.23, those of
+            a scan in reverse do.
         treatments: for `Target`.
         scaled: the location-scale sites whose scale may depend on another site, each with whether
             its tails are heavy.
@@ -41,7 +42,7 @@ class Sites(NamedTuple):
 
 def find_sites(call: Call, has_circles: bool) -> tuple[Sites, dict[str, Array]]:
     """The model's sites, and the origin of its unconstrained space."""
-    from numpyro import handlers
+    from numpyro import __version__, handlers
     from numpyro.distributions import Unit, constraints
     from numpyro.infer import init_to_feasible
     from numpyro.primitives import Messenger
@@ -51,6 +52,7 @@ def find_sites(call: Call, has_circles: bool) -> tuple[Sites, dict[str, Array]]:
     }
     centre, depths, scaled = {}, [0], {}
     treatments: dict[str, Treatment] = {}
+    stacks_by_row = tuple(map(int, __version__.split(".")[:2])) < (0, 23)
 
     class Inspector(Messenger):
         """It enters each scan, as handlers outside see no plates, and only stacked steps."""
@@ -61,7 +63,7 @@ def find_sites(call: Call, has_circles: bool) -> tuple[Sites, dict[str, Array]]:
             if site["type"] == "control_flow" and site["fn"].__name__ == "scan_wrapper":
                 step, *rest = site["args"]
                 inner = Inspector(step)
-                inner.is_backward, site["args"] = rest[-1], (inner, *rest)
+                inner.is_backward, site["args"] = rest[-1] and stacks_by_row, (inner, *rest)
             elif site["type"] == "plate":
                 _refuse_subsample(site)
             elif site["type"] == "sample" and not site.get("_control_flow_done"):

@@ -14,6 +14,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 from jax.tree_util import Partial
 
@@ -22,6 +23,8 @@ from jaxsample._core import loop
 from jaxsample._core.storage import checkpoint
 
 MEAN = np.array([1.0, -2.0], "f")
+# Rubin (1981).
+EFFECTS, ERRORS = np.array([[28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]], float)
 STORED = Path(__file__).parent / "checkpoints"
 DEATHS = {
     "warm-up": ("warmup_steps", 60),
@@ -74,6 +77,19 @@ def on_the_circle(folder, **settings):
     return js.mcmc.sample(jax.random.key(0), target, 0.0, checkpoint=folder, **settings)
 
 
+def groups(y, errors):
+    scale = numpyro.sample("scale", dist.LogNormal(1.0, 2.0))
+    with numpyro.plate("group", len(y)):
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("effect", dist.Normal(0, scale)), errors), obs=y
+        )
+
+
+def of_groups(folder, **settings):
+    target = js.from_numpyro(groups, EFFECTS, ERRORS)
+    return js.mcmc.sample(jax.random.key(0), target, checkpoint=folder, **settings)
+
+
 def die(folder, when):
     write = checkpoint.Folder.write
     counted, limit = DEATHS[when]
@@ -98,6 +114,7 @@ def store(folder):
     by_hmc(folder / "draws", num_draws=10)
     by_the_other_kernels(folder / "moments", num_draws=50)
     on_the_circle(folder / "circle", num_draws=10)
+    of_groups(folder / "groups", num_warmup=160, num_draws=10)
     for first in folder.glob("*/save-000001"):
         shutil.rmtree(first)
     for marker in folder.rglob("commit_success.txt"):

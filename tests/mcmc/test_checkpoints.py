@@ -225,6 +225,7 @@ def test_another_chance_in_an_exact_draw_is_refused(tmp_path):
         coin(0.001)
 
 
+# Format 3 holds these runs just as format 2 does.
 FORMATS = pytest.mark.parametrize("version", ["format-1", "format-2"])
 
 

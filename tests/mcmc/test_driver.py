@@ -1,3 +1,5 @@
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -6,7 +8,6 @@ import pytest
 
 import jaxsample as js
 from jaxsample._core import loop
-from jaxsample.mcmc._driver import lengths
 from tests.helpers import KEY, assert_mean, compilations, standard_normal
 
 INIT = {"a": 0.0, "b": np.zeros(2)}
@@ -85,20 +86,41 @@ def test_thinning_changes_no_bit():
     assert thinned.acceptance_rate == full.acceptance_rate
 
 
-def test_recorded_sizes_reproduce_a_doubled_run(monkeypatch):
-    monkeypatch.setattr(lengths, "_TARGET_ESS", 10**9)
-    monkeypatch.setattr(lengths, "_MOST_DOUBLINGS", 2)
-    doubled = sample(num_chains=64)
-    assert doubled.num_draws == 1024
-    assert "doubled 2 times" in doubled.stop_reason
+def test_recorded_sizes_reproduce_a_run_that_grew_to_its_ess():
+    doubled = sample(num_chains=64, ess=100_000)
+    assert doubled.num_draws >= 2048
+    assert 100_000 < doubled.summary().ess_bulk.min() < 400_000
     again = sample(num_chains=64, num_warmup=doubled.num_warmup, num_draws=doubled.num_draws)
     chex.assert_trees_all_equal(again.draws, doubled.draws)
 
 
 def test_doubling_stops_at_the_memory_limit(monkeypatch):
-    monkeypatch.setattr(lengths, "_TARGET_ESS", 10**9)
     monkeypatch.setattr("jaxsample._core.parallel.devices.free_memory", lambda: 64 * 300 * 60)
-    assert "raise thin" in sample(num_chains=64).stop_reason
+    assert "raise thin" in sample(num_chains=64, ess=10**6).stop_reason
+
+
+def test_a_small_ess_is_a_quick_look(result):
+    quick = sample(ess=400)
+    assert quick.summary().ess_bulk.min() > 400
+    assert quick.num_draws < result.num_draws / 2
+
+
+@pytest.mark.cpu_only
+def test_costly_steps_settle_for_less_unless_more_is_asked_for(monkeypatch):
+    monkeypatch.setattr("jaxsample.mcmc._driver.job.work_per_example", lambda _: 1e7)
+    settled, asked = sample(), sample(ess=10_000)
+    assert settled.num_chains == 32
+    assert 1000 < settled.summary().ess_bulk.min() < 10_000 < asked.summary().ess_bulk.min()
+    assert "costly" in settled.stop_reason
+
+
+def test_warm_up_is_longer_only_where_the_first_draws_need_it(result):
+    assert sample(num_draws=1024).num_warmup == result.num_warmup
+    # Too far to walk in one usual warm-up.
+    far = js.mcmc.sample(
+        KEY, standard_normal, 600.0, kernel=js.mcmc.RandomWalk(1.0), num_draws=3200
+    )
+    assert (far.num_warmup, far.num_draws) == (4 * 800, 3200)
 
 
 def test_new_settings_compile_nothing():
@@ -112,6 +134,8 @@ def test_new_settings_compile_nothing():
 def test_progress_on_request(capsys):
     sample(num_warmup=100, num_draws=256, progress=True)
     assert "356/356" in capsys.readouterr().err
+    sample(ess=50_000, progress=True)
+    assert re.search(r"ESS \d", capsys.readouterr().err)
 
 
 @pytest.mark.slow(optimised=False)

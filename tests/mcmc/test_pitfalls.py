@@ -97,7 +97,7 @@ class TestManyShortChains:
 
 
 @pytest.mark.slow
-def test_centred_eight_schools_is_right_or_reported():
+def test_eight_schools_left_centred_is_right_or_reported():
     def model(y, sigma):
         mu = numpyro.sample("mu", dist.Normal(0, 5))
         tau = numpyro.sample("tau", dist.HalfCauchy(5))
@@ -109,7 +109,7 @@ def test_centred_eight_schools_is_right_or_reported():
     target = js.from_numpyro(model, *data)
     for key in jax.random.split(KEY, 5):
         with warnings.catch_warnings(action="ignore", category=js.SamplingWarning):
-            result = js.mcmc.sample(key, target)
+            result = js.mcmc.sample(key, target, reparameterize=False)
         assert not result.ok or np.mean(result.draws["tau"] < 0.5) == pytest.approx(0.1, abs=0.015)
 
 

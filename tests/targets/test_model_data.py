@@ -273,6 +273,15 @@ def test_the_evidence_of_a_model_with_latent_sites_in_a_scan(method, reverse):
     assert abs(result.log_evidence - exact) < 4 * result.log_evidence_stderr < 0.2
 
 
+@pytest.mark.filterwarnings("ignore:scan")
+def test_a_scan_in_reverse_pairs_each_state_with_its_own_observation():
+    y = np.array([0.3, -0.4, 1.5, 2.0])
+    target = js.from_numpyro(walk, y, True)
+    # A position's rows are in the order of the steps.
+    draw = target.constrain({"state": jnp.asarray(y[::-1])})
+    np.testing.assert_allclose(target.source.log_likelihood(draw)["y"], stats.norm.logpdf(0), 1e-6)
+
+
 def test_models_are_traced_from_several_threads():
     def trace(shift):
         return at_slope(js.from_numpyro(line, X, Y + shift))

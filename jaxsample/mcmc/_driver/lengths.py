@@ -34,6 +34,8 @@ FIXED_FACTOR = 4
 _WARMUP_GROWTH, _MOST_WARMUP_RETRIES = 4, 2
 # Below this, a longer warm-up is likelier to help than more draws.
 _POOR_ESS_PER_DRAW = MIN_ESS / SCREENED_DRAWS
+# A run of a given length is stored in at most this many equal parts.
+_MOST_SHARES = 8
 # A doubling helps if it raises the ESS, or lowers the excess of R-hat, by this factor.
 _LEAST_GAIN = 1.2
 # The fewest copies of the positions that any kernel needs.
@@ -92,8 +94,8 @@ def plan_lengths(
     )
     most_draws = min(room, MOST_STEPS // thin) if may_grow else None
     trial = num_draws
-    # Warm-up is judged by the first draws, which have to fill a whole share of the store.
-    while retries and trial % 2 == 0 and trial >= 2 * first_draws:
+    # Warm-up is judged by the first draws, which have to be a whole part of them all.
+    while retries and trial % 2 == 0 and trial // 2 >= max(first_draws, num_draws / _MOST_SHARES):
         trial //= 2
     return Lengths(RunPlan(num_warmup, trial, retries), num_draws, most_draws, ess)
 
