@@ -112,16 +112,10 @@ class ModelRuns:
             for name, parts in found.items()
         }
 
-    def with_moving_scales(self, centre: Values) -> list[str]:
-        """The location-scale sites whose scale depends on another site."""
-        from numpyro.ops.provenance import eval_provenance
-
-        def scales(**position: Array) -> Values:
-            trace = self._trace_at(position, self._value)
-            return {name: family_of(trace[name]["fn"]).scale for name, _ in self._sites.scaled}
-
-        parents = eval_provenance(scales, **centre) if self._sites.scaled else {}
-        return [name for name in parents if parents[name]]
+    def scales(self, position: Values) -> Values:
+        """Of the sites that are `scaled`."""
+        trace = self._trace_at(position, self._value)
+        return {name: family_of(trace[name]["fn"]).scale for name, _ in self._sites.scaled}
 
     def given(self, values: Values) -> dict[str, Site]:
         """The model's trace with these values of its latent sites."""

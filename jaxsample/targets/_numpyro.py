@@ -16,6 +16,7 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.numerics.float64 import can_turn_to_float64, kept_wide, widening
 from jaxsample._core.numerics.narrowing import NeedsFloat64
 from jaxsample._core.struct import static
+from jaxsample._core.tracing.dependence import reads_arguments
 from jaxsample._core.tracing.fingerprint import literals_of
 from jaxsample._core.tracing.functions import TracedFunction, evaluate, trace_function
 from jaxsample._core.tracing.jaxprs import UntraceableError
@@ -149,10 +150,11 @@ def model_target(call: Call, has_circles: bool = True) -> Target:
     require_same_in_float64(target.log_density)
     latent = {name: target.to_values.output[name] for name in sites.latent}
     pointwise = None if sites.discrete else trace_function("the model", log_likelihood, latent)
-    source, is_heavy = Model(pointwise, call, sites), dict(sites.scaled)
-    stand_ins = {n: StandIn.flat(centre[n], is_heavy[n]) for n in runs.with_moving_scales(centre)}
+    scales = trace_function("the model", runs.scales, centre) if sites.scaled else None
+    moves = reads_arguments(scales) if scales else {}
+    stand_ins = {n: StandIn.flat(centre[n], is_heavy) for n, is_heavy in sites.scaled if moves[n]}
     rescaled = _traced(call, sites, centre, jax.device_put(stand_ins)) if stand_ins else None
-    return target.replace(source=source, rescaled=rescaled)
+    return target.replace(source=Model(pointwise, call, sites), rescaled=rescaled)
 
 
 def _traced(

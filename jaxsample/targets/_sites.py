@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from jaxsample._core.arguments import is_concrete
 from jaxsample._core.distributions import example_key
+from jaxsample._core.tracing.dependence import reads_arguments
 from jaxsample._core.tracing.functions import trace_function
-from jaxsample._core.tracing.jaxprs import TRACING
 from jaxsample.targets._call import Call, Site
 from jaxsample.targets._log_space import is_in_log_space
 from jaxsample.targets._rescaling import family_of, has_heavy_tails
@@ -108,8 +108,7 @@ def find_sites(call: Call, has_circles: bool) -> tuple[Sites, dict[str, Array]]:
     if not centre:
         raise ValueError("The model has no continuous latent site, so there is nothing to sample.")
     if discrete_values:
-        with TRACING:
-            found["deterministic"] = _independent_of(discrete_values, found["deterministic"], call)
+        found["deterministic"] = _independent_of(discrete_values, found["deterministic"], call)
     kinds = {kind: tuple(names) for kind, names in found.items()}
     sites = Sites(
         tuple(centre),
@@ -171,12 +170,11 @@ def _independent_of(discrete_values: dict[str, Any], names: list[str], call: Cal
     """The deterministic sites that keep a meaning once the discrete sites are summed out."""
     from numpyro import handlers
     from numpyro.infer import init_to_feasible
-    from numpyro.ops.provenance import eval_provenance
 
-    def compute(**values: Array) -> dict[str, Array]:
+    def compute(values: dict[str, Array]) -> dict[str, Array]:
         seeded = handlers.substitute(handlers.seed(call, 0), substitute_fn=init_to_feasible)
         trace = handlers.trace(handlers.substitute(seeded, values)).get_trace()
         return {name: trace[name]["value"] for name in names}
 
-    parents = eval_provenance(compute, **discrete_values)
-    return [name for name in names if not parents[name]]
+    depends = reads_arguments(trace_function("the model", compute, discrete_values))
+    return [name for name in names if not any(jax.tree.leaves(depends[name]))]

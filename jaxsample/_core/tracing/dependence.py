@@ -1,6 +1,7 @@
 """Which elements of a function's output can depend on its arguments, read from its program."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,29 @@ def may_vary(*functions: TracedFunction) -> PyTree:
         values = _run(function.program.jaxpr, [*jax.lax.stop_gradient(function.captured), *values])
     shapes, structure = jax.tree.flatten(functions[-1].output)
     return jax.tree.unflatten(structure, map(_mask_of, values, shapes))
+
+
+def reads_arguments(function: TracedFunction) -> PyTree:
+    """For each leaf of its output, whether it may depend on them. Nothing is evaluated."""
+    jaxpr = function.program.jaxpr
+    flags = _reached(jaxpr, [index >= len(function.captured) for index in range(len(jaxpr.invars))])
+    return jax.tree.unflatten(function.program.output_structure, flags)
+
+
+def _reached(jaxpr: Any, flags: list[bool]) -> list[bool]:
+    reached = set(itertools.compress(jaxpr.invars, flags))
+
+    def read(atoms: Sequence[Any]) -> list[bool]:
+        return [not isinstance(atom, Literal) and atom in reached for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        inputs = read(equation.invars)
+        if inner := _CALLS.get(equation.primitive.name):
+            outputs = _reached(equation.params[inner].jaxpr, inputs)
+        else:
+            outputs = [any(inputs)] * len(equation.outvars)
+        reached.update(itertools.compress(equation.outvars, outputs))
+    return read(jaxpr.outvars)
 
 
 def _run(jaxpr: Any, arguments: Sequence[Any], consts: Sequence[Any] = ()) -> list[Any]:

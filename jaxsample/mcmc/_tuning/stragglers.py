@@ -4,13 +4,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxsample._core.numerics.namespace import namespace_of, while_loop
 from jaxsample._core.trees import tree_where
 from jaxsample.mcmc._checks.superchains import count_starts
 
 _MOST_INTERVALS_BEHIND = 2
+# The log of a negligible ratio of masses.
+_NEGLIGIBLE = 12
+# The log of how much wider a region may be in each dimension: without gradients, and with them.
+_LOG_WIDTH_UNSEEN, _MOST_LOG_WIDTH = 5, 12
 
 
 def restart_stragglers(state: Any, earlier: Float[Array, " chain"]) -> Any:
@@ -35,15 +39,27 @@ def restart_stragglers(state: Any, earlier: Float[Array, " chain"]) -> Any:
 def stragglers(state: Any, earlier: Float[Array, " chain"]) -> tuple[Array, Array]:
     """Which chains are near the best, and which should leave where they are.
 
-    A region is left only if it would hold under e**-25 of the mass even were it 150 times wider
-    in every dimension, and a chain only if it has hardly climbed since its `earlier` log density.
-    Any other chain stays, as its disagreement is evidence of a second mode.
+    A chain leaves only a region of negligible mass, and only if it has hardly climbed since its
+    `earlier` log density. Any other stays, as its disagreement is evidence of a second mode.
     """
     dimension = sum(leaf[..., 0].size for leaf in jax.tree.leaves(state.position))
     deficit = state.log_density.max() - state.log_density
-    good = deficit <= 25 + 5 * dimension
-    stuck = ~good & (deficit > _MOST_INTERVALS_BEHIND * (state.log_density - earlier))
-    return good, stuck
+    if (gradient := getattr(state, "gradient", None)) is None:
+        good = deficit <= 25 + _LOG_WIDTH_UNSEEN * dimension
+        is_negligible = ~good
+    else:
+        # One more for each dimension allows for correlations, which gradients do not show.
+        good = deficit <= _NEGLIGIBLE + dimension
+        is_negligible = ~(deficit - _log_volumes(gradient, good) <= _NEGLIGIBLE + dimension)
+    return good, is_negligible & (deficit > _MOST_INTERVALS_BEHIND * (state.log_density - earlier))
+
+
+def _log_volumes(gradient: PyTree, good: Bool[Array, " chain"]) -> Float[Array, " chain"]:
+    """Of each chain's region over the good chains', erring high. A slope is about 1 / width."""
+    xp = namespace_of(good)
+    slopes = abs(xp.concatenate([x.reshape(-1, good.size) for x in jax.tree.leaves(gradient)]))
+    usual = xp.where(good, slopes, 0).sum(1, keepdims=True) / good.sum(dtype=slopes.dtype)
+    return xp.clip(xp.nan_to_num(xp.log(usual / slopes)), 0, _MOST_LOG_WIDTH).sum(0)
 
 
 def copy_chain(state: Any, donor: Int[Array, ""], onto: Bool[Array, " chain"]) -> Any:
