@@ -29,13 +29,12 @@ for extra, call in {
         raise AssertionError(f"{extra} was installed")
 END
 
-pip() { "$1/bin/python" -m pip --quiet --disable-pip-version-check "${@:2}"; }
-"${PYTHON:-python3}" -m venv wheel
-"${PYTHON:-python3}" -m venv git
-pip wheel wheel --no-deps --wheel-dir built "$checkout"
-pip wheel install --no-compile built/*.whl
-pip git install --no-compile "git+file://$checkout"
-for source in wheel git; do
-  "$source/bin/python" example.py > /dev/null
+pip() { venv/bin/python -m pip --quiet --disable-pip-version-check "$@"; }
+"${PYTHON:-python3}" -m venv venv
+pip wheel --no-deps --wheel-dir built "$checkout"
+for source in built/*.whl "git+file://$checkout"; do
+  pip uninstall --yes jaxsample
+  pip install --no-compile "$source"
+  venv/bin/python example.py > /dev/null
   echo "The README's example runs when installed from $source."
 done

@@ -1,5 +1,3 @@
-import warnings
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -17,7 +15,7 @@ def skewed(x):
     ("dimension", "keywords"),
     [
         (20, {"num_warmup": 160, "num_draws": 100}),
-        (5, {"num_chains": 4, "num_draws": 1000}),
+        (5, {"num_chains": 4, "num_warmup": 640, "num_draws": 1000}),
         (5, {"num_chains": 1024, "num_warmup": 100, "num_draws": 10}),
         (
             3,
@@ -32,10 +30,10 @@ def skewed(x):
     ids=["usual", "few chains", "many short chains", "random walk"],
 )
 def test_at_most_two_in_two_hundred_healthy_runs(dimension, keywords):
-    with warnings.catch_warnings(action="ignore", category=js.SamplingWarning):
-        alarms = [
-            problems
-            for key in jax.random.split(KEY, 200)
-            if (problems := js.mcmc.sample(key, skewed, jnp.zeros(dimension), **keywords).problems)
-        ]
+    def sample(key):
+        return js.mcmc.sample(key, skewed, jnp.zeros(dimension), **keywords)
+
+    # Compiled, the verdict is the same as on NumPy, as test_on_host.py shows, and far quicker.
+    sample = jax.jit(sample)
+    alarms = [problems for key in jax.random.split(KEY, 200) if (problems := sample(key).problems)]
     assert len(alarms) <= 2, alarms

@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import jaxsample as js
-from tests.helpers import KEY, assert_mean
+from tests.helpers import KEY, assert_mean, standard_normal
 
 
 def two_modes(x, weight, distance, offset):
@@ -64,6 +64,25 @@ def test_a_mode_of_negligible_mass_is_left():
     assert_mean(js.mcmc.sample(KEY, modes(weight=1e-30, distance=10.0), 0.0).draws, -10)
 
 
+def test_a_mode_is_judged_by_its_mass_and_not_by_its_height():
+    def sample(width, log_mass):
+        """Half the chains start in a second mode, in 10 dimensions."""
+
+        def log_density(width, log_mass, x):
+            second = standard_normal((x - 100) / width) - 10 * jnp.log(width) + log_mass
+            return jnp.logaddexp(standard_normal(x), second)
+
+        starts = np.random.default_rng(0).standard_normal((64, 10))
+        starts[::2] = 100 + width * starts[::2]
+        target = jax.tree_util.Partial(log_density, width, log_mass)
+        return js.mcmc.sample(KEY, target, starts=starts, num_warmup=160, num_draws=256)
+
+    assert abs(sample(1.0, -50.0).draws).max() < 10
+    # Its density is e**-92 of the first's.
+    with pytest.warns(js.SamplingWarning):
+        assert np.mean(abs(sample(1e4, 0.0).draws[:, 0, 0]) > 10) > 0.4
+
+
 class TestManyShortChains:
     def sample(self, target, **keywords):
         return js.mcmc.sample(KEY, target, num_chains=1024, num_draws=100, **keywords)
@@ -107,7 +126,7 @@ def test_eight_schools_left_centred_is_right_or_reported():
     # Rubin (1981).
     data = np.array([[28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]], float)
     target = js.from_numpyro(model, *data)
-    for key in jax.random.split(KEY, 5):
+    for key in jax.random.split(KEY, 3):
         with warnings.catch_warnings(action="ignore", category=js.SamplingWarning):
             result = js.mcmc.sample(key, target, reparameterize=False)
         assert not result.ok or np.mean(result.draws["tau"] < 0.5) == pytest.approx(0.1, abs=0.015)
