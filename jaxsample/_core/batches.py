@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -108,18 +107,21 @@ def _measured(function: TracedFunction) -> tuple[int, float]:
 
 def _work_of(equation: JaxprEqn) -> float:
     """A loop of unknown length counts as one turn."""
-    inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
-    body = sum(map(_work_of, inner)) * equation.params.get("length", 1)
-    shapes: list[Any] = [
-        getattr(var.aval, "shape", ()) for var in (*equation.invars, *equation.outvars)
-    ]
-    sizes = list(map(math.prod, shapes))
-    if equation.primitive.name == "dot_general":
+    name, params = equation.primitive.name, equation.params
+    inputs, outputs = (
+        [math.prod(getattr(var.aval, "shape", ())) for var in variables]
+        for variables in (equation.invars, equation.outvars)
+    )
+    if name.startswith(("scatter", "dynamic_update")):
+        return max(inputs[1:])
+    if inner := [each for jaxpr in jaxprs_in_params(params) for each in jaxpr.eqns]:
+        return sum(map(_work_of, inner)) * params.get("length", 1)
+    if name == "dot_general":
         # The root of the three sizes' product is the number of multiplications.
-        return math.sqrt(math.prod(sizes)) / _PRODUCTS_PER_NUMBER
-    if equation.primitive.name in MATRIX_WORK:
-        return max(sizes) * shapes[0][-1]
-    return max([body, *sizes])
+        return math.sqrt(math.prod(inputs + outputs)) / _PRODUCTS_PER_NUMBER
+    if name in MATRIX_WORK:
+        return max(inputs) ** 1.5
+    return max(inputs if name.startswith(("reduce", "arg")) else outputs, default=0)
 
 
 def is_light(jaxpr: Jaxpr) -> bool:

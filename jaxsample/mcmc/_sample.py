@@ -134,7 +134,7 @@ def sample(
                 pilot = pilot or run_pilot(key, job, lengths.plan.num_draws, loop, bool(schedule))
                 own_key, job = pilot.key, pilot.applied_to(job)
             if schedule is None:
-                return _reaching_tails(own_key, job, thin, loop, lengths)
+                return _run_unsaved(own_key, job, thin, loop, lengths)
             with Checkpointer(key, job, thin, schedule, pilot) as checkpointer:
                 driver = Driver(own_key, job, thin, loop, checkpointer.save)
                 resumed = checkpointer.resume(driver, lengths, num_warmup)
@@ -145,12 +145,12 @@ def sample(
     return result
 
 
-def _reaching_tails(key: Array, job: Job, thin: int, loop: ChunkedLoop, lengths: Lengths) -> Result:
+def _run_unsaved(key: Array, job: Job, thin: int, loop: ChunkedLoop, lengths: Lengths) -> Result:
     """A run, and if it falls short of heavy tails, another in which they are light."""
     driver = Driver(key, job, thin, loop)
 
     def is_curable(outcome: Outcome) -> bool:
-        return job.may_change_variables and outcome.falls_short_of_tails
+        return job.may_draw_tails_in and outcome.falls_short_of_tails
 
     outcome, stop_reason = run_for(driver, lengths, is_in_vain=is_curable)
     if not is_curable(outcome):

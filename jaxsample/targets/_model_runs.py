@@ -23,7 +23,8 @@ Placer = Callable[[Site, Array], Array]
 class ModelRuns:
     """The steps of a scan are in the order in which they run in a position, not in its values.
 
-    The sites that have `stand_ins` are rescaled. Priors and Jacobians are only for none.
+    The sites that have `stand_ins` are rescaled. Only `log_density`, `values` and `frames` allow
+    for that.
     """
 
     def __init__(self, call: Call, sites: Sites, stand_ins: dict[str, StandIn]) -> None:
@@ -45,7 +46,7 @@ class ModelRuns:
             else:
                 value, term = constrain(self._support(site), free)
                 term = log_space.sum_last(term, site["fn"].event_dim - value.ndim + jnp.ndim(term))
-            numpyro.factor(_own_name(site), term)
+            numpyro.factor(_own_name(site["name"]), term)
             return value
 
         model, log_joint = self._call, numpyro.infer.util.log_density
@@ -84,14 +85,11 @@ class ModelRuns:
                 return self._value(site, free)
             value = _this_step(site, given[site["name"]], _shape_of(site)).astype(free.dtype)
             free = unconstrain(self._support(site), value)
-            if site["name"] in self._stand_ins:
-                stand_in, (loc, scale, _) = self._stand_in(site), self._frame(site, free)
-                free = stand_in.position(Frame(loc, scale, (free - loc) / scale))
-            numpyro.deterministic(_own_name(site), free)
+            numpyro.deterministic(_own_name(site["name"]), free)
             return value
 
         trace = self._trace_at(others, place)
-        found = self._by_step({name: trace[_own_name(trace[name])]["value"] for name in given})
+        found = self._by_step({name: _recorded(trace, name) for name in given})
         return others | {name: free.reshape(others[name].shape) for name, free in found.items()}
 
     def frames(self, position: Values) -> dict[str, Frame]:
@@ -102,20 +100,36 @@ class ModelRuns:
 
         def place(site: Site, free: Array) -> Array:
             if site["name"] in names:
-                numpyro.deterministic(_own_name(site), jnp.stack(self._frame(site, free), -1))
+                numpyro.deterministic(
+                    _own_name(site["name"]), jnp.stack(self._frame(site, free), -1)
+                )
             return self._value(site, free)
 
         trace = self._trace_at(position, place)
-        found = self._by_step({name: trace[_own_name(trace[name])]["value"] for name in names})
+        found = self._by_step({name: _recorded(trace, name) for name in names})
         return {
             name: Frame(*jnp.unstack(parts.reshape(*position[name].shape, 3), axis=-1))
             for name, parts in found.items()
         }
 
     def scales(self, position: Values) -> Values:
-        """Of the sites that are `scaled`."""
-        trace = self._trace_at(position, self._value)
-        return {name: family_of(trace[name]["fn"]).scale for name, _ in self._sites.scaled}
+        """Of the sites that are `scaled`, unless the model blocks what rescaling would add."""
+        import numpyro
+
+        names = dict(self._sites.scaled)
+
+        def place(site: Site, free: Array) -> Array:
+            if site["name"] in names:
+                numpyro.deterministic(_own_name(site["name"]), free)
+                numpyro.factor(_own_name(f"the density of {site['name']}"), 0.0)
+            return self._value(site, free)
+
+        trace = self._trace_at(position, place)
+        return {
+            name: family_of(trace[name]["fn"]).scale
+            for name in names
+            if all(_recorded(trace, own) is not None for own in (name, f"the density of {name}"))
+        }
 
     def given(self, values: Values) -> dict[str, Site]:
         """The model's trace with these values of its latent sites."""
@@ -184,11 +198,11 @@ class ModelRuns:
         import numpyro
 
         def place(site: Site, free: Array) -> Array:
-            numpyro.deterministic(_own_name(site), jnp.sum(term(site, free)))
+            numpyro.deterministic(_own_name(site["name"]), jnp.sum(term(site, free)))
             return self._value(site, free)
 
         trace = self._trace_at(position, place)
-        terms = (trace[_own_name(trace[name])]["value"].sum() for name in self._sites.latent)
+        terms = (_recorded(trace, name).sum() for name in self._sites.latent)
         return sum(terms, jnp.zeros(()))
 
     def _trace_at(self, position: Values, place: Placer) -> dict[str, Site]:
@@ -221,8 +235,16 @@ def _trace(model: Any) -> dict[str, Site]:
         return handlers.trace(model).get_trace()
 
 
-def _own_name(site: Site) -> str:
-    return f"_{site['name']}_log_det"
+def _own_name(name: str) -> str:
+    """For what the library adds to a model's trace beside the site of that name."""
+    return f"<beside {name}>"
+
+
+def _recorded(trace: dict[str, Site], name: str) -> Any:
+    """The value under its `_own_name`, which a scope may have prefixed; None if it is blocked."""
+    return next(
+        (site["value"] for key, site in trace.items() if key.endswith(_own_name(name))), None
+    )
 
 
 def _shape_of(site: Site) -> tuple[int, ...]:

@@ -48,7 +48,7 @@ class Model(Source):
 
     def unconstrain(self, target: Target, values: PyTree, name: str) -> PyTree:
         self._check_values(target, values, name)
-        return ModelRuns(self.call, self.sites, target.stand_ins).unconstrain(values, target.centre)
+        return self._runs.unconstrain(values, target.centre)
 
     def latent(self, values: PyTree) -> PyTree:
         return {name: values[name] for name in self.sites.latent}
@@ -152,7 +152,7 @@ def model_target(call: Call, has_circles: bool = True) -> Target:
     pointwise = None if sites.discrete else trace_function("the model", log_likelihood, latent)
     scales = trace_function("the model", runs.scales, centre) if sites.scaled else None
     moves = reads_arguments(scales) if scales else {}
-    stand_ins = {n: StandIn.flat(centre[n], is_heavy) for n, is_heavy in sites.scaled if moves[n]}
+    stand_ins = {n: StandIn.neutral(centre[n], heavy) for n, heavy in sites.scaled if moves.get(n)}
     rescaled = _traced(call, sites, centre, jax.device_put(stand_ins)) if stand_ins else None
     return target.replace(source=Model(pointwise, call, sites), rescaled=rescaled)
 
@@ -169,7 +169,9 @@ def _traced(
         return lambda both: method(ModelRuns(call, sites, both[0]), both[1])
 
     def traced(method: Callable[..., Any]) -> TracedFunction:
-        return trace_function("the model", of_both(method), (stand_ins, centre)).given(stand_ins)
+        return trace_function("the model", of_both(method), (stand_ins, centre)).with_first(
+            stand_ins
+        )
 
     to_values, log_density = traced(ModelRuns.values), traced(ModelRuns.log_density)
     precise = trace_precisely(of_both(ModelRuns.log_density), (stand_ins, centre))
@@ -179,7 +181,7 @@ def _traced(
         to_values=to_values,
         centre=centre,
         source=None,
-        precise=precise and precise.given(as_float64(stand_ins)),
+        precise=precise and precise.with_first(as_float64(stand_ins)),
         held_back=traced(held_back) if has_log_space else None,
         rescaling=Rescaling(stand_ins, traced(ModelRuns.frames), log_density)
         if stand_ins

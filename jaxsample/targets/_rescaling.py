@@ -22,6 +22,7 @@ from jaxsample.targets._log_space import base_of
 _LIGHT, _HEAVY = ("Normal", "Laplace", "Logistic", "Gumbel"), ("StudentT", "Cauchy")
 # Beyond about this score, a heavy tail is crossed in the logarithm.
 _CORE = 3.0
+_VERY_WIDE = 1e6
 
 
 class Frame(NamedTuple):
@@ -52,10 +53,10 @@ class StandIn(Struct):
     has_heavy_tails: bool = static()
 
     @classmethod
-    def flat(cls, like: Array, has_heavy_tails: bool) -> Self:
-        """For no data, which makes the site non-centred."""
+    def neutral(cls, like: Array, has_heavy_tails: bool) -> Self:
+        """One that leaves a position as it is, so that `init` and `starts` keep their meaning."""
         zeros: Any = np.zeros(like.shape, like.dtype)
-        return cls(zeros, zeros, zeros + 1, zeros, has_heavy_tails)
+        return cls(zeros + 1, zeros, zeros + _VERY_WIDE, zeros, has_heavy_tails)
 
     def conditional(self, loc: Array, scale: Array) -> tuple[Array, Array]:
         """The mean and sd of `Frame.standard`, given all else."""
@@ -68,15 +69,19 @@ class StandIn(Struct):
         mean, sd = self.conditional(loc, scale)
         log_det = jnp.log(sd)
         if self.has_heavy_tails:
-            log_det += jnp.logaddexp(free / _CORE, -free / _CORE) - math.log(2)
-            free = _CORE * jnp.sinh(free / _CORE)
+            log_det += jnp.logaddexp(free / self._core, -free / self._core) - math.log(2)
+            free = self._core * jnp.sinh(free / self._core)
         return mean + sd * free, log_det
 
     def position(self, frame: Frame) -> Array:
         """The inverse of `standardized`."""
         mean, sd = self.conditional(frame.loc, frame.scale)
         free = (frame.standard - mean) / sd
-        return _CORE * jnp.arcsinh(free / _CORE) if self.has_heavy_tails else free
+        return self._core * jnp.arcsinh(free / self._core) if self.has_heavy_tails else free
+
+    @property
+    def _core(self) -> Array:
+        return _CORE * self.width
 
 
 class Rescaling(Struct):
@@ -88,7 +93,7 @@ class Rescaling(Struct):
 
     def nudged_log_density(self, nudges: dict[str, Array], position: PyTree) -> Array:
         nudged = {name: own.replace(nudge=nudges[name]) for name, own in self.stand_ins.items()}
-        return self.log_density.regiven(nudged)(position)
+        return self.log_density.with_other_first(nudged)(position)
 
 
 def family_of(distribution: Any) -> Any:

@@ -99,7 +99,9 @@ def find_sites(call: Call, has_circles: bool) -> tuple[Sites, dict[str, Array]]:
                 own = support_for(site, treatments[name])
                 centre[name] = origin(own, jnp.shape(site["value"]))
                 family = family_of(site["fn"])
-                is_plain = treatments[name] != "circle" and site["scale"] is None
+                is_plain = (
+                    treatments[name] != "circle" and site["scale"] is None and centre[name].size
+                )
                 if is_plain and family is not None and not is_concrete(family.scale):
                     scaled[name] = has_heavy_tails(family)
         return {name: trace[name]["value"] for name in found["discrete"]}

@@ -113,16 +113,18 @@ class Target(Struct):
         """The same programs, with another change of variables."""
         if self.rescaling is None:
             return self
-        log_density = self.log_density.regiven(stand_ins)
+        log_density = self.log_density.with_other_first(stand_ins)
         precise = None
         if self.precise is not None and is_concrete(stand_ins):
-            precise = self.precise.regiven(as_float64(stand_ins))
+            precise = self.precise.with_other_first(as_float64(stand_ins))
         return self.replace(
             log_density=log_density,
-            to_values=self.to_values.regiven(stand_ins),
+            to_values=self.to_values.with_other_first(stand_ins),
             precise=precise,
-            held_back=self.held_back and self.held_back.regiven(stand_ins),
-            rescaling=Rescaling(stand_ins, self.rescaling.frames.regiven(stand_ins), log_density),
+            held_back=self.held_back and self.held_back.with_other_first(stand_ins),
+            rescaling=Rescaling(
+                stand_ins, self.rescaling.frames.with_other_first(stand_ins), log_density
+            ),
         )
 
     def names_of(self, *treatments: Treatment) -> tuple[str, ...]:

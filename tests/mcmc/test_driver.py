@@ -8,6 +8,8 @@ import pytest
 
 import jaxsample as js
 from jaxsample._core import loop
+from jaxsample._core.batches import work_per_example
+from jaxsample._core.tracing.functions import trace_function
 from tests.helpers import KEY, assert_mean, compilations, standard_normal
 
 INIT = {"a": 0.0, "b": np.zeros(2)}
@@ -112,6 +114,17 @@ def test_costly_steps_settle_for_less_unless_more_is_asked_for(monkeypatch):
     assert settled.num_chains == 32
     assert 1000 < settled.summary().ess_bulk.min() < 10_000 < asked.summary().ess_bulk.min()
     assert "costly" in settled.stop_reason
+
+
+def test_work_counts_what_is_read_and_not_the_whole_table():
+    table = jnp.zeros(10**6)
+
+    def work(function):
+        return work_per_example(trace_function("target", function, jnp.zeros(())))
+
+    assert work(lambda x: table[x.astype(int)]) < 100
+    assert 10**6 <= work(lambda x: (x * table).sum()) <= 3 * 10**6
+    assert work(lambda x: jax.lax.scan(lambda c, y: (c * y, None), x, table)[0]) == 10**6
 
 
 def test_warm_up_is_longer_only_where_the_first_draws_need_it(result):

@@ -64,23 +64,31 @@ def test_a_mode_of_negligible_mass_is_left():
     assert_mean(js.mcmc.sample(KEY, modes(weight=1e-30, distance=10.0), 0.0).draws, -10)
 
 
+@pytest.mark.cpu_only
 def test_a_mode_is_judged_by_its_mass_and_not_by_its_height():
-    def sample(width, log_mass):
-        """Half the chains start in a second mode, in 10 dimensions."""
+    # Its first axis is no coordinate's.
+    rotation = np.linalg.qr(np.tri(10))[0]
 
-        def log_density(width, log_mass, x):
-            second = standard_normal((x - 100) / width) - 10 * jnp.log(width) + log_mass
+    def sample(widths, log_mass):
+        """Half the chains start in a second mode."""
+
+        def log_density(widths, log_mass, x):
+            second = (
+                standard_normal((x - 100) @ rotation / widths) - jnp.log(widths).sum() + log_mass
+            )
             return jnp.logaddexp(standard_normal(x), second)
 
         starts = np.random.default_rng(0).standard_normal((64, 10))
-        starts[::2] = 100 + width * starts[::2]
-        target = jax.tree_util.Partial(log_density, width, log_mass)
-        return js.mcmc.sample(KEY, target, starts=starts, num_warmup=160, num_draws=256)
+        starts[::2] = 100 + (widths * starts[::2]) @ rotation.T
+        target = jax.tree_util.Partial(log_density, widths, log_mass)
+        settings = {"kernel": js.mcmc.HMC(max_leapfrog_steps=8), "num_warmup": 160, "num_draws": 64}
+        return js.mcmc.sample(KEY, target, starts=starts, **settings)
 
-    assert abs(sample(1.0, -50.0).draws).max() < 10
-    # Its density is e**-92 of the first's.
-    with pytest.warns(js.SamplingWarning):
-        assert np.mean(abs(sample(1e4, 0.0).draws[:, 0, 0]) > 10) > 0.4
+    assert abs(sample(np.ones(10), -50.0).draws).max() < 10
+    # As heavy as the first, but lower by e**-92; then by e**-44, with a steep slope in every axis.
+    for widths in (np.full(10, 1e4), np.r_[0.3, np.full(9, 150.0)]):
+        with pytest.warns(js.SamplingWarning):
+            assert np.mean(abs(sample(widths, 0.0).draws[:, 0]).max(1) > 10) > 0.4
 
 
 class TestManyShortChains:

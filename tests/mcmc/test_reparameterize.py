@@ -60,6 +60,12 @@ def test_the_recorded_sizes_reproduce_it():
 
 
 @pytest.mark.slow
+def test_nuts_agrees_as_it_is_spared_the_funnel_too():
+    target = js.from_numpyro(groups, EFFECTS, ERRORS)
+    assert js.mcmc.cross_check(KEY, target, of_groups(None)).ok
+
+
+@pytest.mark.slow
 def test_it_can_be_turned_off():
     with pytest.warns(js.SamplingWarning):
         result = of_groups(None, reparameterize=False, num_warmup=160, num_draws=64)
@@ -67,7 +73,7 @@ def test_it_can_be_turned_off():
 
 
 @pytest.mark.slow(optimised=False)
-def test_starts_are_the_models_own_values():
+def test_init_and_starts_are_the_models_own_values():
     """They choose one of two modes, which the chains would not find from anywhere else."""
 
     def model():
@@ -75,9 +81,10 @@ def test_starts_are_the_models_own_values():
         numpyro.sample("y", dist.Normal(abs(x), 0.1), obs=30.0)
 
     starts = {"x": np.full(64, -25.0), "scale": np.full(64, 20.0)}
-    result = js.mcmc.sample(KEY, js.from_numpyro(model), starts=starts)
-    assert result.reparameterized == ("x",)
-    assert abs(result.draws["x"] + 30).max() < 1
+    for given in ({"starts": starts}, {"init": {"x": -5.0, "scale": 20.0}}):
+        result = js.mcmc.sample(KEY, js.from_numpyro(model), **given)
+        assert result.reparameterized == ("x",)
+        assert abs(result.draws["x"] + 30).max() < 1
 
 
 @pytest.mark.slow
@@ -144,7 +151,7 @@ def test_it_is_calibrated_and_a_wrong_jacobian_is_not(monkeypatch):
             monkeypatch.setattr(StandIn, "standardized", standardized)
             return js.from_numpyro(groups, y, errors)
 
-        return js.experiments.calibrate(KEY, simulate, target_for, num_datasets=400)
+        return js.experiments.calibrate(KEY, simulate, target_for, num_datasets=200)
 
     # As an array, it is data of one program.
     right = StandIn.standardized

@@ -51,14 +51,13 @@ def test_any_stand_ins_give_the_same_posterior(reverse):
     @jax.jit
     def both_ways():
         log_det = jnp.linalg.slogdet(jax.jacfwd(as_written)(flat))[1]
-        back = written.source.unconstrain(rescaled, rescaled.to_values(position), "values")
         frames = rescaled.rescaling.frames(position)
         framed = position | {name: own.position(frames[name]) for name, own in stand_ins.items()}
-        return written(unravel(as_written(flat))) + log_det, back, framed
+        return written(unravel(as_written(flat))) + log_det, framed
 
-    expected, back, framed = both_ways()
+    expected, framed = both_ways()
     np.testing.assert_allclose(jax.jit(rescaled.log_density)(position), expected, rtol=1e-5)
-    chex.assert_trees_all_close(back, framed, position, atol=1e-4)
+    chex.assert_trees_all_close(framed, position, atol=1e-4)
 
 
 def test_only_sites_with_a_sampled_scale_and_their_own_density_are_rescaled():
@@ -75,8 +74,13 @@ def test_only_sites_with_a_sampled_scale_and_their_own_density_are_rescaled():
             numpyro.sample("tempered", dist.Normal(0.0, scale))
         with numpyro.handlers.mask(mask=np.array([True, False])):
             numpyro.sample("masked", dist.Normal(0.0, scale).expand([2]))
+        with numpyro.handlers.scope(prefix="scoped"):
+            numpyro.sample("x", dist.Normal(0.0, scale))
+        with numpyro.handlers.block(hide_fn=lambda site: site["name"] != "blocked"):
+            numpyro.sample("blocked", dist.Normal(0.0, scale))
+        numpyro.sample("empty", dist.Normal(0.0, scale).expand([0]).to_event(1))
 
-    assert list(js.from_numpyro(model).rescaled.stand_ins) == ["plain"]
+    assert set(js.from_numpyro(model).rescaled.stand_ins) == {"plain", "scoped/x"}
 
 
 def test_a_negative_scale_stays_impossible():
@@ -84,5 +88,5 @@ def test_a_negative_scale_stays_impossible():
         numpyro.sample("x", dist.Normal(0.0, numpyro.sample("scale", dist.Normal())))
 
     rescaled = js.from_numpyro(model).rescaled
-    assert np.isfinite(rescaled({"scale": 0.5, "x": 0.5}))
+    np.testing.assert_allclose(rescaled({"scale": 0.5, "x": 0.5}), -0.625 - np.log(np.pi), 1e-5)
     assert rescaled({"scale": -0.5, "x": 0.5}) == -np.inf

@@ -73,14 +73,14 @@ class TracedFunction(Struct):
         """The shapes and dtypes that it returns."""
         return self.program.output
 
-    def given(self, first: PyTree) -> "TracedFunction":
+    def with_first(self, first: PyTree) -> "TracedFunction":
         """With its first argument captured."""
         return self.replace(captured=[*self.captured, *jax.tree.leaves(first)])
 
-    def regiven(self, first: PyTree) -> "TracedFunction":
-        """After `given`, with other values in that argument's place. It compiles nothing anew."""
+    def with_other_first(self, first: PyTree) -> "TracedFunction":
+        """After `with_first`, with other values for that argument. It compiles nothing anew."""
         kept = len(self.captured) - len(jax.tree.leaves(first))
-        return self.replace(captured=self.captured[:kept]).given(first)
+        return self.replace(captured=self.captured[:kept]).with_first(first)
 
     def __call__(self, *args: PyTree) -> Any:
         outputs = jax.core.eval_jaxpr(

@@ -111,13 +111,15 @@ def _checked_by_nuts(
     names = names_of(leaves)
 
     began = time.perf_counter()
-    attempts = ((len(names) <= _MOST_DENSE, 0.9), (False, 0.98))
-    for attempt, (dense, acceptance) in enumerate(attempts):
+    # In a centred funnel, NUTS can be wrong and still pass its own checks.
+    attempts = ((len(names) <= _MOST_DENSE, 0.9, result.reparameterized), (False, 0.98, ()))
+    for attempt, (dense, acceptance, non_centred) in enumerate(attempts):
         theirs, diverged = run_nuts(
             random.fold_in(key, attempt),
             target,
             result.source,
             *sizes,
+            non_centred,
             dense_mass=dense,
             target_accept_prob=acceptance,
         )

@@ -14,7 +14,7 @@ from jaxsample._core.tracing.jaxprs import TRACING
 from jaxsample._core.xla.jitted import broadcasting
 from jaxsample.mcmc._flat import require_real
 from jaxsample.targets import Target
-from jaxsample.targets._shared import Density
+from jaxsample.targets._shared import Density, family_of
 
 _START_RADIUS = 2.0
 
@@ -26,13 +26,26 @@ def run_nuts(
     num_chains: int,
     num_warmup: int,
     num_draws: int,
+    non_centred: tuple[str, ...],
     **settings: Any,
 ) -> tuple[PyTree, Array]:
-    """Draws, chain x draw x ..., and which of them diverged. `settings` go to `NUTS`."""
+    """Draws, chain x draw x ..., and which of them diverged. `settings` go to `NUTS`.
+
+    NumPyro's own handler makes the named sites `non_centred`, where it can.
+    """
+    from numpyro import handlers
     from numpyro.infer import MCMC, NUTS
+    from numpyro.infer.reparam import LocScaleReparam
+
+    def reparam_of(site: dict[str, Any]) -> Any:
+        # The sites of a scan arrive with their values.
+        suits = site["name"] in non_centred and site["value"] is None
+        if not suits or dict(target.treatments)[site["name"]] != "real":
+            return None
+        return LocScaleReparam(0, ("df",) * hasattr(family_of(site["fn"]), "df"))
 
     if isinstance(target, Target):
-        model = target.source.call
+        model = handlers.reparam(target.source.call, reparam_of)
     else:
         model = _as_model(target, source)
         settings["init_strategy"] = functools.partial(

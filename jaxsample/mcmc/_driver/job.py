@@ -110,7 +110,7 @@ class Job(Struct):
         return tuple(name for name in self.target.names_of("circle") if name in self.kept_names)
 
     @property
-    def may_change_variables(self) -> bool:
+    def may_draw_tails_in(self) -> bool:
         """Whether nothing that the user gave is tied to the coordinates of a position."""
         is_own = type(self.kernel) in (HMC, Stretch) or (
             type(self.kernel) is RandomWalk and self.kernel.scale is None

@@ -153,12 +153,13 @@ def _grown(driver: Driver, lengths: Lengths, outcome: Outcome) -> RunPlan | str:
     reachable = int(min(_USUAL_ESS, _REACHABLE_SHARE * num_screened))
     wanted, seen = lengths.ess or reachable, float(verdict.ess_bulk)
     is_unmixed = any_occurred([*verdict.mixing, verdict.low_ess])
-    ess = seen if is_unmixed else max(seen, plan.ess_per_draw * plan.num_draws)
+    projected = 0 if is_unmixed else max(seen, plan.ess_per_draw * plan.num_draws)
+    ess = projected if projected and seen >= reachable else seen
     if not (ess < wanted or is_unmixed):
         return f"The run stopped on reaching a bulk ESS of {wanted:,}."
 
     # Draws that have mixed show how many doublings they need.
-    needed = 1 if is_unmixed else math.ceil(math.log2(wanted / ess))
+    needed = 1 if is_unmixed else math.ceil(math.log2(max(wanted / projected, 2)))
     affordable = _doublings_in_budget(driver, outcome.state) if lengths.ess is None else math.inf
     if needed > affordable and not is_unmixed:
         if ess >= _LEAST_ESS and affordable < 1:
@@ -178,7 +179,7 @@ def _grown(driver: Driver, lengths: Lengths, outcome: Outcome) -> RunPlan | str:
         plan.num_draws << count,
         doublings=plan.doublings + count,
         previous=(ess, float(verdict.rhat)) if is_unmixed else None,
-        ess_per_draw=ess / plan.num_draws if ess >= reachable and not is_unmixed else 0.0,
+        ess_per_draw=projected / plan.num_draws if seen >= _LEAST_ESS else 0.0,
     )
 
 

@@ -44,8 +44,8 @@ class RunPlan(NamedTuple):
 
     Attributes:
         previous: the bulk ESS and R-hat before the last doubling, if the chains had not mixed.
-        ess_per_draw: from the last verdict whose draws were nearly as good as independent. The
-            verdict thins a longer run, and so cannot see all its ESS.
+        ess_per_draw: the most that a verdict has found. It thins a long run, and so cannot see
+            all of that one's ESS.
     """
 
     num_warmup: int

@@ -1,6 +1,7 @@
 """The start, warm-up and draws of a run, as calls of the compiled programs."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from jaxsample.mcmc._driver.starts import (
     first_state,
 )
 from jaxsample.mcmc._driver.stores import DeviceStore, Store
+from jaxsample.mcmc._tuning.mode_masses import leave_light_modes
 
 
 class Span(NamedTuple):
@@ -74,11 +76,8 @@ class StagesWithHost(Stages):
     def start(self, key: Array, store: Store) -> Beginning:
         blank, keys, strays = first_state(key, self.transition, self._origin, is_blank=True)
         chains = first_chains(self.transition, on_host(blank))
-        # From a log density of -inf, a step of size zero is accepted, and so evaluates the starts.
-        still = chains.tuning.replace(step_size=np.zeros_like(chains.tuning.step_size))
         with _scratch(store, chains):
-            chains, one_step = chains.replace(tuning=still), Span(0, 1)
-            state = self._unstored(keys[0], chains, store, one_step, self._NOT_WARMING_UP).state
+            state = self._evaluated(keys[0], chains, store, chains.state.flat)
         is_scattered = self._origin.starts is None
         if is_scattered and np.any(state.log_density == -np.inf):
             state = on_host(first_state(key, self.transition, self._origin)[0])
@@ -96,6 +95,10 @@ class StagesWithHost(Stages):
                 moved = self._unstored(key, chains, store, Span(start, end), num_warmup)
                 tuning = moved.tuning.refit_if_due(programs.progress_after(end - 1, num_warmup))
                 chains = chains.replace(state=moved.state, tuning=cast_like(tuning, moved.tuning))
+                if end in reviews:
+                    gradients = functools.partial(self._gradients, key, chains, store)
+                    state = leave_light_modes(chains.state, chains.anchor_log_density, gradients)
+                    chains = chains.replace(state=state)
                 chains = programs.reviewed_if_due(self.transition, chains, end - 1, num_warmup)
                 start = end
         return chains
@@ -106,6 +109,23 @@ class StagesWithHost(Stages):
 
     def ends(self, chains: Chains) -> tuple[Array, Array]:
         return last_draws(on_host(chains.state))
+
+    def _evaluated(self, key: Array, chains: Chains, store: Store, flat: Any) -> Any:
+        """The state at `flat`. From a log density of -inf, a step of size zero is accepted."""
+        nowhere = np.full_like(chains.state.log_density, -np.inf)
+        blank = chains.state.replace(flat=flat, log_density=nowhere, gradient=np.zeros_like(flat))
+        sizes = chains.tuning.step_size, chains.tuning.num_leapfrog_steps
+        still = chains.tuning.replace(step_size=0 * sizes[0], num_leapfrog_steps=0 * sizes[1])
+        chains = chains.replace(state=blank, tuning=still)
+        return self._unstored(key, chains, store, Span(0, 1), self._NOT_WARMING_UP).state
+
+    def _gradients(self, key: Array, chains: Chains, store: Store, points: Any) -> np.ndarray:
+        """At any number of points; NaN where the density is zero."""
+        count, size = points.shape[1], len(chains.acceptance)
+        turns = np.resize(np.arange(count), (-(-count // size), size))
+        states = (self._evaluated(key, chains, store, points[:, turn]) for turn in turns)
+        found = [np.where(np.isfinite(each.log_density), each.gradient, np.nan) for each in states]
+        return np.hstack(found)[:, :count]
 
     def _unstored(
         self, key: Array, chains: Chains, store: Store, span: Span, num_warmup: int

@@ -73,8 +73,8 @@ def _fitted(old: StandIn, frame: Frame, slopes: Array, curvatures: Array) -> Sta
     precision = jnp.maximum(_median(curvatures), 0)
     slope = _median(slopes + precision * frame.value)
     # The median is 1 for a Cauchy's own draws, and less for a lighter tail's.
-    width = jnp.maximum(_median(abs(frame.standard)), 1) if old.has_heavy_tails else old.width
-    return old.replace(precision=precision, slope=slope, width=width)
+    width = jnp.maximum(_median(abs(frame.standard)), 1) if old.has_heavy_tails else 1
+    return old.replace(precision=precision, slope=slope, width=jnp.full_like(slope, width))
 
 
 def _first_chains(leaf: Array) -> Array:
@@ -83,7 +83,7 @@ def _first_chains(leaf: Array) -> Array:
 
 
 def _typical_sd(stand_in: StandIn, frame: Frame) -> Array:
-    sds = frame.scale * stand_in.conditional(frame.loc, frame.scale)[1]
+    sds = frame.scale * lax.rsqrt(1 + stand_in.precision * frame.scale**2)
     return jnp.exp(jnp.log(sds).mean(-1, keepdims=True))
 
 

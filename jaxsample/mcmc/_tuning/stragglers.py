@@ -4,26 +4,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxsample._core.numerics.namespace import namespace_of, while_loop
 from jaxsample._core.trees import tree_where
 from jaxsample.mcmc._checks.superchains import count_starts
 
 _MOST_INTERVALS_BEHIND = 2
-# The log of a negligible ratio of masses.
-_NEGLIGIBLE = 12
-# The log of how much wider a region may be in each dimension: without gradients, and with them.
-_LOG_WIDTH_UNSEEN, _MOST_LOG_WIDTH = 5, 12
+# With a gradient, a region is taken to be at most e to this power wider in each dimension.
+_MOST_LOG_WIDTH = 12
 
 
 def restart_stragglers(state: Any, earlier: Float[Array, " chain"]) -> Any:
-    """Move chains out of regions whose mass is negligible, onto better chains.
+    """Move chains out of regions whose mass is negligible, onto better chains."""
+    return copy_better_chains(state, *stragglers(state, earlier))
 
-    Each superchain has one donor, its own if it has a good chain, so that they stay unmixed.
-    """
-    xp = namespace_of(earlier)
-    good, stuck = stragglers(state, earlier)
+
+def copy_better_chains(state: Any, good: Any, stuck: Any) -> Any:
+    """Each superchain has one donor, its own if it has a good chain, so that they stay unmixed."""
+    xp = namespace_of(good)
     num_starts = count_starts(good.size)
     superchains = xp.arange(good.size) % num_starts
 
@@ -39,27 +38,40 @@ def restart_stragglers(state: Any, earlier: Float[Array, " chain"]) -> Any:
 def stragglers(state: Any, earlier: Float[Array, " chain"]) -> tuple[Array, Array]:
     """Which chains are near the best, and which should leave where they are.
 
-    A chain leaves only a region of negligible mass, and only if it has hardly climbed since its
-    `earlier` log density. Any other stays, as its disagreement is evidence of a second mode.
+    A region is left only if it would hold under e**-25 of the mass even were it 150 times wider
+    in every dimension, and if no gradient shows it to be wider still. Any other chain stays, as its
+    disagreement is evidence of a second mode.
     """
     dimension = sum(leaf[..., 0].size for leaf in jax.tree.leaves(state.position))
+    good = state.log_density.max() - state.log_density <= 25 + 5 * dimension
+    stuck = ~good & has_stalled(state, earlier)
+    if getattr(state, "gradient", None) is not None:
+        stuck &= log_mass_gaps(state)[0] > 0
+    return good, stuck
+
+
+def has_stalled(state: Any, earlier: Any) -> Any:
+    """Whether each chain has hardly climbed toward the best since its `earlier` log density."""
     deficit = state.log_density.max() - state.log_density
-    if (gradient := getattr(state, "gradient", None)) is None:
-        good = deficit <= 25 + _LOG_WIDTH_UNSEEN * dimension
-        is_negligible = ~good
-    else:
-        # One more for each dimension allows for correlations, which gradients do not show.
-        good = deficit <= _NEGLIGIBLE + dimension
-        is_negligible = ~(deficit - _log_volumes(gradient, good) <= _NEGLIGIBLE + dimension)
-    return good, is_negligible & (deficit > _MOST_INTERVALS_BEHIND * (state.log_density - earlier))
+    return deficit > _MOST_INTERVALS_BEHIND * (state.log_density - earlier)
 
 
-def _log_volumes(gradient: PyTree, good: Bool[Array, " chain"]) -> Float[Array, " chain"]:
-    """Of each chain's region over the good chains', erring high. A slope is about 1 / width."""
-    xp = namespace_of(good)
-    slopes = abs(xp.concatenate([x.reshape(-1, good.size) for x in jax.tree.leaves(gradient)]))
+def margin(dimension: int) -> float:
+    """The log of a ratio of masses that is negligible, even for modes that are far from normal."""
+    return 20 + dimension / 2
+
+
+def log_mass_gaps(state: Any) -> tuple[Any, Any]:
+    """How far each region's log mass may be past the `margin`; and the chains near the best.
+
+    A slope is about 1 / width.
+    """
+    xp, size = namespace_of(state.log_density), state.log_density.size
+    slopes = abs(xp.concatenate([x.reshape(-1, size) for x in jax.tree.leaves(state.gradient)]))
+    gaps = state.log_density.max() - state.log_density - margin(len(slopes))
+    good = gaps <= 0
     usual = xp.where(good, slopes, 0).sum(1, keepdims=True) / good.sum(dtype=slopes.dtype)
-    return xp.clip(xp.nan_to_num(xp.log(usual / slopes)), 0, _MOST_LOG_WIDTH).sum(0)
+    return gaps - xp.clip(xp.nan_to_num(xp.log(usual / slopes)), 0, _MOST_LOG_WIDTH).sum(0), good
 
 
 def copy_chain(state: Any, donor: Int[Array, ""], onto: Bool[Array, " chain"]) -> Any:
