@@ -15,7 +15,7 @@ from benchmarks.harness import in_new_process, print_header, print_row, require,
 from benchmarks.posteriors import Posterior, data_folder, errors
 
 MOST_MEAN_ERROR, MOST_SD_ERROR = 0.15, 0.2
-_MOST_SECONDS = 90
+_MOST_SECONDS = 75
 _MOST_ELEMENTS = 200
 
 

@@ -122,10 +122,11 @@ def run_for(
         if not is_eager() or is_in_vain(outcome):
             return outcome, None
         driver.loop.note(f"ESS {float(verdict.ess_bulk):,.0f}")
-        if plan.warmup_retries and _is_badly_tuned(verdict, plan.num_draws * driver.job.num_chains):
+        total, may_grow = plan.num_draws * driver.job.num_chains, lengths.most_draws is not None
+        if plan.warmup_retries and _is_badly_tuned(verdict, total, may_grow):
             longer = _WARMUP_GROWTH * plan.num_warmup
-            plan = RunPlan(longer, plan.num_draws, plan.warmup_retries - 1)
-        elif lengths.most_draws is None:
+            plan = RunPlan(longer, lengths.plan.num_draws, plan.warmup_retries - 1)
+        elif not may_grow:
             if plan.num_draws == lengths.last_draws:
                 return outcome, None
             plan = RunPlan(plan.num_warmup, lengths.last_draws)
@@ -135,11 +136,13 @@ def run_for(
             plan = grown
 
 
-def _is_badly_tuned(verdict: Verdict, total_draws: int) -> bool:
-    """Few draws have a low ESS however well they mix, and only need more of their kind."""
-    faults = [*verdict.mixing, verdict.divergence]
-    if float(verdict.least_ess) / total_draws < _POOR_ESS_PER_DRAW:
-        faults.append(verdict.low_ess)
+def _is_badly_tuned(verdict: Verdict, total_draws: int, may_grow: bool) -> bool:
+    """Few draws may fail however well they mix, and then only need more of their kind."""
+    faults = [verdict.divergence]
+    if total_draws >= SCREENED_DRAWS or not may_grow:
+        faults += verdict.mixing
+    if float(verdict.least_ess) < _POOR_ESS_PER_DRAW * total_draws:
+        faults += [*verdict.mixing, verdict.low_ess]
     return any_occurred(faults) and not any_occurred(verdict.numerical)
 
 
@@ -177,6 +180,8 @@ def _grown(driver: Driver, lengths: Lengths, outcome: Outcome) -> RunPlan | str:
     return RunPlan(
         plan.num_warmup,
         plan.num_draws << count,
+        # A chain may find a narrow region only late. With an `ess`, draws may be stored by then.
+        warmup_retries=plan.warmup_retries if lengths.ess is None else 0,
         doublings=plan.doublings + count,
         previous=(ess, float(verdict.rhat)) if is_unmixed else None,
         ess_per_draw=projected / plan.num_draws if seen >= _LEAST_ESS else 0.0,

@@ -1,6 +1,6 @@
 """Short runs before warm-up, in which the change of variables is learned. Then it is frozen."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from jaxsample.mcmc._tuning.stand_ins import refit
 from jaxsample.mcmc._tuning.step_size import SEARCH_SHARE
 from jaxsample.targets._shared import StandIn
 
-_NUM_ROUNDS = 2
+_SHORT_ROUNDS, _MOST_ROUNDS = 2, 5
 
 
 class Pilot(NamedTuple):
@@ -39,26 +39,38 @@ class Pilot(NamedTuple):
         return job.replace(target=target, warm_starts=self.positions)
 
 
+class _Progress(NamedTuple):
+    pilot: Pilot
+    num_rounds: Any
+    is_settled: Any
+
+
 def run_pilot(key: Array, job: Job, num_draws: int, loop: ChunkedLoop, is_saved: bool) -> Pilot:
     """The last three arguments are the run's own, whose compiled programs the pilot shares."""
     plan, devices = RunPlan(job.usual_warmup, num_draws), job.devices
     save = (lambda state, is_done: None) if is_saved else None
 
-    def refitted(key: Array, job: Job, positions: PyTree) -> Pilot:
+    def refitted(key: Array, job: Job, positions: PyTree) -> tuple[Any, Array]:
         rescaling = devices.replicate(job.target.rescaling)
-        return Pilot(*refit(key, rescaling, positions, devices, job.batch_size))
+        return refit(key, rescaling, positions, devices, job.batch_size)
 
-    def one_round(_: object, pilot: Pilot) -> Pilot:
-        own, num_steps = pilot.applied_to(job), int(SEARCH_SHARE * plan.num_warmup)
-        state = Driver(pilot.key, own, 1, loop, save).search(plan, num_steps)
+    def one_round(at: _Progress) -> _Progress:
+        own, short = at.pilot.applied_to(job), int(SEARCH_SHARE * plan.num_warmup)
+        # Chains that are still far off need a whole warm-up's long trajectories.
+        num_steps = short + (plan.num_warmup - short) * (at.num_rounds >= _SHORT_ROUNDS)
+        state = Driver(at.pilot.key, own, 1, loop, save).search(plan, num_steps)
         # A round takes no draws, so their key is free.
-        return refitted(state.start.draw_key, own, state.chains.state.position)
+        found, is_settled = refitted(state.start.draw_key, own, state.chains.state.position)
+        return _Progress(Pilot(*found), at.num_rounds + 1, is_settled)
 
     driver = Driver(key, job, 1, loop, save)
     driver.precompile(plan, lambda state: refitted(key, job, state.chains.state.position))
-    pilot = Pilot(key, job.target.stand_ins, driver.start(plan).chains.state.position)
+    starts = driver.start(plan).chains.state.position
+    at = _Progress(Pilot(key, job.target.stand_ins, starts), 0, False)
     if not is_eager():
-        return lax.fori_loop(0, _NUM_ROUNDS, one_round, pilot)
-    for turn in range(_NUM_ROUNDS):
-        pilot = one_round(turn, pilot)
-    return pilot
+        return lax.while_loop(
+            lambda at: ~at.is_settled & (at.num_rounds < _MOST_ROUNDS), one_round, at
+        ).pilot
+    while not at.is_settled and at.num_rounds < _MOST_ROUNDS:
+        at = one_round(at)
+    return at.pilot

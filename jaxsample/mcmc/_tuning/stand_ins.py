@@ -18,6 +18,8 @@ from jaxsample.targets._shared import Frame, Rescaling, StandIn
 _MOST_CHAINS, _NUM_PROBES = 64, 256
 # In sds of a site given all else. So long a step also finds the curvature of a kink.
 _PROBE_LENGTH = 0.5
+# In the same units. The noise of a fit is about half of this.
+_SETTLED_SHIFT = 0.6
 
 
 @tuned_jit(
@@ -26,8 +28,11 @@ _PROBE_LENGTH = 0.5
 )
 def refit(
     key: Array, rescaling: Rescaling, positions: PyTree, devices: Devices, batch_size: int | None
-) -> tuple[Array, dict[str, StandIn], PyTree]:
-    """A new key, new stand-ins, and the same chains' positions under those."""
+) -> tuple[tuple[Array, dict[str, StandIn], PyTree], Array]:
+    """A new key, new stand-ins, and the same chains' positions under those.
+
+    Then whether the fit has settled, so that it hardly moved those positions.
+    """
     key, probe_key = random.split(key)
     frames = devices.shard_map(
         lambda own, x: map_chains(own.frames, batch_size, x), rescaling, positions
@@ -39,7 +44,10 @@ def refit(
     new = {n: _fitted(old[n], few_frames[n], slopes[n], curvatures[n]) for n in old}
     moved = positions | {name: new[name].position(frames[name]) for name in new}
     stand_ins = jax.tree.map(lambda leaf: leaf[..., 0], new)
-    return *devices.replicate((key, stand_ins)), devices.split(moved)
+    shifts = flatten({name: new[name].position(few_frames[name]) - few[name] for name in new})
+    is_settled = _median((shifts**2).mean(0))[0] < _SETTLED_SHIFT**2
+    key, stand_ins, is_settled = devices.replicate((key, stand_ins, is_settled))
+    return (key, stand_ins, devices.split(moved)), is_settled
 
 
 def _probed(
