@@ -4,6 +4,7 @@ The models come with their data, in `hard/models.py` of the folder that JAXSAMPL
 """
 
 import functools
+import math
 import runpy
 from typing import Any
 
@@ -29,7 +30,7 @@ def run() -> None:
     for name in _models()["NAMES"]:
         runs = [in_new_process(f, name, timeout=_MOST_SECONDS) for f in (by_default, by_numpyro)]
         ratio = ""
-        if all(runs):
+        if all(runs) and runs[0][1]:
             ratios.append(runs[0][1] / runs[0][0] / (runs[1][1] / runs[1][0]))
             ratio = f"{ratios[-1]:.1f}x"
         print_row(name, *_cells(runs[0]), *_cells(runs[1]), ratio)
@@ -43,7 +44,10 @@ def load(name: str) -> Posterior:
 
 
 def by_default(name: str) -> tuple[float, float, float]:
-    """Seconds to the printed result, the least bulk ESS, and the gradients after warm-up."""
+    """Seconds to the printed result, the least bulk ESS, and the gradients after warm-up.
+
+    A result that is not `ok` counts as an ESS of 0.
+    """
     posterior, sample, from_numpyro = load(name), js.mcmc.sample, js.from_numpyro
 
     def fit(key: jax.Array) -> js.mcmc.Result:
@@ -52,7 +56,8 @@ def by_default(name: str) -> tuple[float, float, float]:
 
     result, seconds = timed(fit, jax.block_until_ready(jax.random.key(0)))
     mean_error, sd_error = errors(posterior, result.draws)
-    require(result.ok, str(result.problems))
+    if not result.ok:
+        return seconds, 0.0, math.nan
     require(mean_error < MOST_MEAN_ERROR and sd_error < MOST_SD_ERROR, "the draws are off")
     steps = result.num_chains * result.num_draws
     return seconds, _least_ess(result.draws), steps * float(result.tuning.num_leapfrog_steps)
@@ -79,6 +84,8 @@ def _cells(run: tuple[float, float, float] | None) -> tuple[str, ...]:
     if run is None:
         return f"over {_MOST_SECONDS}", "", ""
     seconds, ess, gradients = run
+    if not ess:
+        return f"{seconds:.1f}", "not ok", ""
     return f"{seconds:.1f}", f"{ess:,.0f}", f"{gradients / ess:,.0f}"
 
 

@@ -85,6 +85,12 @@ def shared_programs():
     tuned_jit._COMPILED.capacity = tuned_jit._TRACED.capacity = program_cache._LARGEST_CAPACITY
 
 
+@pytest.fixture(autouse=True, scope="session")
+def usual_allocator():
+    """The processes that tests start, as to measure memory, get the one that users have."""
+    os.environ.pop("LD_PRELOAD", None)
+
+
 @pytest.fixture(scope="session")
 def mesh():
     """Four devices, which a CPU simulates."""

@@ -47,7 +47,8 @@ class ChunkedLoop:
 
     def plan(self, num_steps: int) -> None:
         """Add steps to the bar's total."""
-        self._planned += num_steps
+        if is_eager():
+            self._planned += num_steps
 
     def note(self, text: str) -> None:
         """Show it beside the bar, from the next steps on."""

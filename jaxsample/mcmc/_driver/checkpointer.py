@@ -123,7 +123,7 @@ class Checkpointer:
         # Unless warm-up is still on trial, a run of a given length heads for its end.
         is_on_trial = plan.warmup_retries and plan.num_draws == lengths.plan.num_draws
         if lengths.most_draws is None and not is_on_trial:
-            plan = RunPlan(saved.num_warmup, lengths.last_draws)
+            plan = RunPlan(saved.num_warmup, lengths.num_draws)
         if plan.num_draws * self._thin < draw_steps:
             raise ValueError(
                 f"The checkpoint in {self._folder.path} has come further than num_draws. Ask for "

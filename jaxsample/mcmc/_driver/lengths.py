@@ -46,12 +46,12 @@ class Lengths(NamedTuple):
     """The first plan, and where the run may go from there.
 
     Attributes:
-        most_draws: to which it may grow; None if it has to end at `last_draws`.
+        most_draws: to which it may grow from `num_draws`; None if it has to end there.
         ess: the user's aim, if they gave one.
     """
 
     plan: RunPlan
-    last_draws: int
+    num_draws: int
     most_draws: int | None
     ess: int | None
 
@@ -125,11 +125,12 @@ def run_for(
         total, may_grow = plan.num_draws * driver.job.num_chains, lengths.most_draws is not None
         if plan.warmup_retries and _is_badly_tuned(verdict, total, may_grow):
             longer = _WARMUP_GROWTH * plan.num_warmup
-            plan = RunPlan(longer, lengths.plan.num_draws, plan.warmup_retries - 1)
+            first_draws = lengths.num_draws if may_grow else plan.num_draws
+            plan = RunPlan(longer, first_draws, plan.warmup_retries - 1)
         elif not may_grow:
-            if plan.num_draws == lengths.last_draws:
+            if plan.num_draws == lengths.num_draws:
                 return outcome, None
-            plan = RunPlan(plan.num_warmup, lengths.last_draws)
+            plan = RunPlan(plan.num_warmup, lengths.num_draws)
         elif isinstance(grown := _grown(driver, lengths, outcome), str):
             return outcome, grown
         else:
