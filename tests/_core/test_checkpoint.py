@@ -102,8 +102,8 @@ def test_a_run_cannot_write_where_another_has_gone_on(tmp_path, before, meanwhil
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     saved(tmp_path, 1)
-    (tmp_path / "save-000001" / "record.json").write_text('{"format": 3}')
-    with pytest.raises(ValueError, match=r"format 3.* Upgrade"):
+    (tmp_path / "save-000001" / "record.json").write_text('{"format": 99}')
+    with pytest.raises(ValueError, match=r"format 99.* Upgrade"):
         read_last(tmp_path)
 
 

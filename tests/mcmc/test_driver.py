@@ -101,6 +101,7 @@ def test_doubling_stops_at_the_memory_limit(monkeypatch):
     assert "raise thin" in sample(num_chains=64, ess=10**6).stop_reason
 
 
+@pytest.mark.cpu_only
 def test_a_small_ess_is_a_quick_look(result):
     quick = sample(ess=400)
     assert quick.summary().ess_bulk.min() > 400
@@ -137,7 +138,7 @@ def test_warm_up_is_longer_only_where_the_first_draws_need_it(result):
 
 
 def test_new_settings_compile_nothing():
-    sample(num_draws=256)
+    sample(num_warmup=160, num_draws=256)
     key = jax.random.key(1)
     with compilations() as compiled:
         sample(key, kernel=js.mcmc.HMC(0.95), num_warmup=333, num_draws=256, thin=2)
