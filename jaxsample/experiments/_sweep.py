@@ -130,6 +130,7 @@ def _fit_all(
     if not is_eager() and settings.get("store") == "host":
         raise TypeError("store='host' needs the host: call sweep outside jit or vmap.")
     example = one_step(datasets)
+    num_warmup = None if num_warmup is None else as_count("num_warmup", num_warmup, minimum=0)
     settings["reparameterize"] = as_flag("reparameterize", reparameterize) and num_warmup != 0
 
     def job_of(dataset: PyTree) -> Job:

@@ -98,6 +98,7 @@ def sample(
             "checkpoint and store='host' need the host: call sample outside jit or vmap."
         )
     ess = None if ess is None else as_count("ess", ess)
+    num_warmup = None if num_warmup is None else as_count("num_warmup", num_warmup, minimum=0)
     # With no warm-up, the chains have to go on from their starts, and can learn nothing.
     rescales = as_flag("reparameterize", reparameterize) and num_warmup != 0
     first_schedule = SaveSchedule.checked(checkpoint, checkpoint_seconds)

@@ -95,3 +95,8 @@ def test_a_complex_site_is_named_unless_it_is_left_out():
     with pytest.raises(TypeError, match="phase is complex"):
         js.mcmc.sample(KEY, js.from_numpyro(model))
     assert js.mcmc.sample(KEY, js.from_numpyro(model), keep="x").ok
+
+
+def test_a_traced_length_of_warm_up_is_named():
+    with pytest.raises(TypeError, match="num_warmup must be a Python integer"):
+        jax.jit(lambda n: js.mcmc.sample(KEY, standard_normal, 0.0, num_warmup=n))(100)

@@ -96,6 +96,14 @@ def test_recorded_sizes_reproduce_a_run_that_grew_to_its_ess():
     chex.assert_trees_all_equal(again.draws, doubled.draws)
 
 
+def test_doubling_stops_at_its_limit(monkeypatch):
+    monkeypatch.setattr("jaxsample.mcmc._driver.lengths._USUAL_ESS", 10**9)
+    monkeypatch.setattr("jaxsample.mcmc._driver.lengths._MOST_DOUBLINGS", 2)
+    doubled = sample(num_chains=64)
+    assert doubled.num_draws == 1024
+    assert "doubled 2 times" in doubled.stop_reason
+
+
 def test_doubling_stops_at_the_memory_limit(monkeypatch):
     monkeypatch.setattr("jaxsample._core.parallel.devices.free_memory", lambda: 64 * 300 * 60)
     assert "raise thin" in sample(num_chains=64, ess=10**6).stop_reason

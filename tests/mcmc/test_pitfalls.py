@@ -134,7 +134,7 @@ def test_eight_schools_left_centred_is_right_or_reported():
     # Rubin (1981).
     data = np.array([[28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]], float)
     target = js.from_numpyro(model, *data)
-    for key in jax.random.split(KEY, 3):
+    for key in jax.random.split(KEY, 5):
         with warnings.catch_warnings(action="ignore", category=js.SamplingWarning):
             result = js.mcmc.sample(key, target, reparameterize=False)
         assert not result.ok or np.mean(result.draws["tau"] < 0.5) == pytest.approx(0.1, abs=0.015)

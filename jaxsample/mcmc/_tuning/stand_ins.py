@@ -18,7 +18,7 @@ from jaxsample.targets._shared import Frame, Rescaling, StandIn
 _MOST_CHAINS, _NUM_PROBES = 64, 256
 # In sds of a site given all else. So long a step also finds the curvature of a kink.
 _PROBE_LENGTH = 0.5
-# In the same units. The noise of a fit is about half of this.
+# In the same units.
 _SETTLED_SHIFT = 0.6
 
 
