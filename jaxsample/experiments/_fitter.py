@@ -85,7 +85,8 @@ class Fitter(Struct):
             pilot = run_pilot(key, job, self.num_draws, loop, is_saved=False)
             key, job = pilot.key, pilot.applied_to(job)
         driver = Driver(key, job, self.thin, loop)
-        outcome = driver.carry_out(RunPlan(self.num_warmup, self.num_draws))
+        plan = RunPlan(self.num_warmup, self.num_draws)
+        outcome = driver.carry_out(plan, driver.start(plan))
         result = driver.result(outcome).replace(num_warmup=0, thin=0)
         numerical = outcome.verdict.numerical
         is_curable = ~result.ok & ~any_occurred(numerical) & ~is_invalid(result.checks)

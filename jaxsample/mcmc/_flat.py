@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree, Shaped
 
+from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.struct import Struct, static
 
 Matrix = Float[Array, "dimension chain"]
@@ -44,7 +45,7 @@ class FlatState(Struct):
 
 def flatten(positions: PyTree) -> Shaped[Array, "dimension chain"]:
     leaves = jax.tree.leaves(positions)
-    return jnp.concatenate([leaf.reshape(-1, leaf.shape[-1]) for leaf in leaves])
+    return namespace_of(*leaves).concatenate([leaf.reshape(-1, leaf.shape[-1]) for leaf in leaves])
 
 
 def require_real(kernel: str, position: PyTree) -> None:

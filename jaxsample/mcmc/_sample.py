@@ -12,15 +12,13 @@ from jaxsample._core.parallel.devices import MeshLike, as_devices
 from jaxsample._core.parallel.mesh_calls import takes_mesh
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.problems import announce
-from jaxsample.mcmc._driver.checkpointer import Checkpointer, SaveSchedule
+from jaxsample.mcmc._driver.checkpointer import SaveSchedule
 from jaxsample.mcmc._driver.identity import REPARAMETERIZED
-from jaxsample.mcmc._driver.job import Job, Quantities, Store, set_up
-from jaxsample.mcmc._driver.lengths import Lengths, plan_lengths, run_for
-from jaxsample.mcmc._driver.pilot import run_pilot
-from jaxsample.mcmc._driver.run import Driver, Outcome
+from jaxsample.mcmc._driver.job import Quantities, Store, set_up
+from jaxsample.mcmc._driver.lengths import plan_lengths
+from jaxsample.mcmc._driver.whole_run import WholeRun
 from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._result import Result
-from jaxsample.mcmc._tuning.far_tails import with_tails_drawn_in
 from jaxsample.targets._shared import without_circles
 
 
@@ -76,8 +74,8 @@ def sample(
             "moments", which stores no draws, and fills `result.moments`.
         batch_size: how many of a device's chains go through the target at a time. By default all
             do, unless its intermediate arrays would be very large.
-        reparameterize: whether `HMC` learns to rescale a model's hierarchical sites, which removes
-            their funnels. The draws are of the model's own variables either way.
+        reparameterize: whether `HMC` learns to remove the funnels of sampled scales. The draws are
+            of your own variables either way.
         mesh: a `jax.sharding.Mesh` or a list of devices, over which the chains are split.
         checkpoint: a folder. The run is saved there as it goes, and the same call resumes it; with
             a larger `num_draws`, it extends it.
@@ -112,7 +110,7 @@ def sample(
                 count = int(record["settings"]["num_chains"])
             if not record.get("has_circles"):
                 own_target, own_constraints = without_circles(target, constraints)
-            may_rescale &= REPARAMETERIZED in record["settings"]
+            may_rescale &= record.get("may_reparameterize", REPARAMETERIZED in record["settings"])
         job = set_up(
             own_target,
             init,
@@ -129,34 +127,8 @@ def sample(
         )
         lengths = plan_lengths(job, num_warmup, num_draws, ess, thin, schedule is not None)
         with ChunkedLoop(progress, devices) as loop:
-            own_key, pilot = key, None
-            if job.target.stand_ins:
-                pilot = schedule and schedule.saved_pilot(key, job, thin)
-                pilot = pilot or run_pilot(key, job, lengths.plan.num_draws, loop, bool(schedule))
-                own_key, job = pilot.key, pilot.applied_to(job)
-            if schedule is None:
-                return _run_unsaved(own_key, job, thin, loop, lengths)
-            with Checkpointer(key, job, thin, schedule, pilot) as checkpointer:
-                driver = Driver(own_key, job, thin, loop, checkpointer.save)
-                resumed = checkpointer.resume(driver, lengths, num_warmup)
-                return driver.result(*run_for(driver, *resumed))
+            return WholeRun(key, job, thin, lengths, loop, schedule).result()
 
     result = with_enough_precision(attempt)
     announce(result, *filter(None, [result.stop_reason]))
     return result
-
-
-def _run_unsaved(key: Array, job: Job, thin: int, loop: ChunkedLoop, lengths: Lengths) -> Result:
-    """A run, and if it falls short of heavy tails, another in which they are light."""
-    driver = Driver(key, job, thin, loop)
-
-    def is_curable(outcome: Outcome) -> bool:
-        return job.may_draw_tails_in and outcome.falls_short_of_tails
-
-    outcome, stop_reason = run_for(driver, lengths, is_in_vain=is_curable)
-    if not is_curable(outcome):
-        return driver.result(outcome, stop_reason)
-    target = with_tails_drawn_in(job.target, outcome.far_tails.ranges)
-    del outcome
-    driver = Driver(key, job.replace(target=target, warm_starts=None), thin, loop)
-    return driver.result(*run_for(driver, lengths)).replace(has_drawn_tails_in=True)

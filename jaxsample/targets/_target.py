@@ -127,6 +127,32 @@ class Target(Struct):
             ),
         )
 
+    def through(self, change: Callable[[PyTree], tuple[PyTree, Array]]) -> "Target":
+        """In new variables. `change` is a pytree, and gives an old position and the log Jacobian."""
+
+        def traced(compose: Callable[..., Any], function: TracedFunction) -> TracedFunction:
+            composed = jax.tree_util.Partial(compose, change, function)
+            return trace_function("target", composed, self.centre)
+
+        def values(change: Any, function: TracedFunction, position: PyTree) -> PyTree:
+            return function(change(position)[0])
+
+        def log_density(change: Any, function: TracedFunction, position: PyTree) -> Array:
+            original, log_det = change(position)
+            return (function(original) + log_det).astype(function.output.dtype)
+
+        def held_back(change: Any, function: TracedFunction, position: PyTree) -> PyTree:
+            original, log_det = change(position)
+            density, draw = function(original)
+            return density + log_det, draw
+
+        return self.replace(
+            log_density=traced(log_density, self.log_density),
+            to_values=traced(values, self.to_values),
+            held_back=self.held_back and traced(held_back, self.held_back),
+            precise=None,
+        )
+
     def names_of(self, *treatments: Treatment) -> tuple[str, ...]:
         return tuple(name for name, treatment in self.treatments if treatment in treatments)
 

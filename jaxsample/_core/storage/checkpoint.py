@@ -6,7 +6,8 @@ each one's name, shape, dtype and CRC-32, and a CRC-32 of its own.
 
 A run that the library has turned to float64 keeps its saves in `float64/`, beside the others.
 Format 1 has no such folder, and its records lack `float64_reason` and `has_circles`. Before
-format 3, no model was reparameterized, so no state holds a pilot.
+format 3, no model was reparameterized, so no state holds a pilot. Before format 4, none holds a
+transport, and records lack `transport` and `may_reparameterize`.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ import numpy as np
 
 from jaxsample._core.extras import import_extra
 
-FORMAT = 3
+FORMAT = 4
 Arrays = dict[str, np.ndarray]
 
 _SAVE, _SCRATCH = re.compile(r"save-(\d{6,})"), re.compile(r"save-[0-9a-f]{32}\.partial")

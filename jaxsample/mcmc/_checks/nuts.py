@@ -42,7 +42,8 @@ def run_nuts(
         suits = site["name"] in non_centred and site["value"] is None
         if not suits or dict(target.treatments)[site["name"]] != "real":
             return None
-        return LocScaleReparam(0, ("df",) * hasattr(family_of(site["fn"]), "df"))
+        family = family_of(site["fn"])
+        return family and LocScaleReparam(0, ("df",) * hasattr(family, "df"))
 
     if isinstance(target, Target):
         model = handlers.reparam(target.source.call, reparam_of)

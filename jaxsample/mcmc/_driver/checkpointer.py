@@ -11,22 +11,25 @@ from jaxtyping import Array
 
 from jaxsample._core.numerics.float64 import is_widening, reason_for_widening
 from jaxsample._core.numerics.narrowing import NeedsFloat64
+from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.storage.checkpoint import FORMAT, Arrays, Folder
 from jaxsample._core.storage.interrupts import DeferredInterrupt
 from jaxsample._core.storage.stored_trees import by_path, restored, without_keys
 from jaxsample.mcmc._driver import identity
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.lengths import Lengths
-from jaxsample.mcmc._driver.pilot import Pilot
+from jaxsample.mcmc._driver.pilot import Pilot, Pilots
 from jaxsample.mcmc._driver.run import Driver, RunPlan, RunState
 from jaxsample.mcmc._driver.saved_draws import fill, named_rows
 from jaxsample.mcmc._driver.stores import StreamedStore
+from jaxsample.mcmc._driver.transport_pilot import TransportPilot
 
 _USUAL_SECONDS = 10.0
 # By default, the run goes on for at least this many times as long as its state takes to save.
 _SPACING = 30
 # The name of the draw buffer in every checkpoint format.
 _BUFFER = "ledger"
+_PILOTS = ("pilot", "transport_pilot")
 _PROBED = ("values:", "tolerances:")
 
 
@@ -65,27 +68,37 @@ class SaveSchedule(NamedTuple):
             raise NeedsFloat64(wide.read_record(wide.last)["float64_reason"])
         return self
 
+    def has_saves(self, devices: Devices) -> bool:
+        if len(devices.values_of(self.folder.last)) > 1:
+            raise ValueError(f"The processes do not all see the same {self.folder.path}.")
+        return self.folder.last > 0
+
     def last_record(self) -> dict[str, Any] | None:
         return self.folder.read_record(self.folder.last) if self.folder.last else None
 
-    def saved_pilot(self, key: Array, job: Job, thin: int) -> Pilot | None:
-        """A new pilot might round otherwise, and give the saved positions another meaning."""
-        if (record := self.last_record()) is None:
-            return None
-        settings = identity.settings_of(key, job, thin)
+    def saved_pilots(self, key: Array, job: Job, thin: int) -> Pilots:
+        """New pilots might round otherwise, and give the saved positions another meaning."""
+        record = self.folder.read_record(self.folder.last)
+        settings, outline = identity.settings_of(key, job, thin), record.get("transport")
         _refuse(self.folder, identity.other_setting(record["settings"], settings))
-        arrays = self.folder.read_arrays(self.folder.last, "state")
-        return restored("pilot", Pilot.blank(key, job), arrays)
+        if outline and not job.may_reparameterize:
+            _refuse(self.folder, "reparameterize is True there, and False here")
+        blanks = (
+            Pilot.blank(key, job) if job.target.stand_ins else None,
+            outline and TransportPilot.blank(key, job, outline),
+        )
+        arrays = self.folder.read_arrays(self.folder.last, "state") if any(blanks) else {}
+        return Pilots(*(restored(*titled, arrays) for titled in zip(_PILOTS, blanks, strict=True)))
 
 
 class Checkpointer:
     """Each save holds the whole state, but only the draws since the save before."""
 
     def __init__(
-        self, key: Array, job: Job, thin: int, schedule: SaveSchedule, pilot: Pilot | None
+        self, key: Array, job: Job, thin: int, schedule: SaveSchedule, pilots: Pilots
     ) -> None:
-        """`key` is the user's, and `job` is as the `pilot` left it."""
-        self._job, self._thin, self._pilot = job, thin, pilot
+        """`key` is the user's, and `job` is as the `pilots` left it."""
+        self._job, self._thin, self._pilots = job, thin, pilots
         self._folder, self._seconds = schedule
         self._settings = identity.settings_of(key, job, thin)
         self._interrupt = DeferredInterrupt()
@@ -99,18 +112,12 @@ class Checkpointer:
     def __exit__(self, *exception: Any) -> None:
         self._interrupt.__exit__(*exception)
 
-    def resume(
-        self, driver: Driver, lengths: Lengths, given_warmup: int | None
-    ) -> tuple[Lengths, RunState | None]:
-        """The lengths with which to go on, and the state in the last save, if there is one."""
+    def resume(self, driver: Driver, lengths: Lengths) -> RunState:
+        """The state in the last save, with the plan by which to go on."""
         number, devices = self._folder.last, self._job.devices
-        if len(devices.values_of(number)) > 1:
-            raise ValueError(f"The processes do not all see the same {self._folder.path}.")
-        if not number:
-            return lengths, None
+        given_warmup = lengths.plan.num_warmup if lengths.is_warmup_given else None
         record = self._folder.read_record(number)
         saved, draw_steps = RunPlan(**record["plan"]), record["draw_steps"]
-        _refuse(self._folder, identity.other_setting(record["settings"], self._settings))
         if given_warmup not in (None, saved.num_warmup):
             _refuse(
                 self._folder, f"num_warmup is {saved.num_warmup} there, and {given_warmup} here"
@@ -143,7 +150,7 @@ class Checkpointer:
         state.chains, state.draw_steps = chains, draw_steps
         state.warmup_steps = record["warmup_steps"]
         self._saved_at, self._due = _Progress.of(state), time.monotonic() + self._interval(0)
-        return lengths._replace(plan=plan), state
+        return state
 
     def save(self, state: RunState, is_done: bool) -> None:
         """Save the run if it is done, if a save is due, or after Ctrl-C, which then stops it."""
@@ -175,6 +182,8 @@ class Checkpointer:
             "settings": self._settings,
             "float64_reason": reason_for_widening(),
             "has_circles": bool(self._job.target.names_of("circle")),
+            "may_reparameterize": self._job.may_reparameterize,
+            "transport": self._job.transport and self._job.transport.outline(),
             "plan": state.plan._asdict(),
             "warmup_steps": state.warmup_steps,
             "draw_steps": state.draw_steps,
@@ -190,7 +199,8 @@ class Checkpointer:
     def _arrays(self, state: RunState) -> Arrays:
         buffer = state.store.buffer.replace(ring=None) if state.draw_steps else None
         leaves = by_path("chains", state.chains) | by_path(_BUFFER, buffer)
-        leaves |= by_path("pilot", self._pilot)
+        for title, pilot in zip(_PILOTS, self._pilots, strict=True):
+            leaves |= by_path(title, pilot)
         arrays = self._job.devices.to_host(jax.tree.map(without_keys, leaves))
         positions = self._job.devices.to_host(state.chains.state.position)
         positions = jax.tree.map(identity.spread_over_chains, positions)

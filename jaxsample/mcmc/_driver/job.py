@@ -5,10 +5,12 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_arrays, as_choice, as_count
 from jaxsample._core.batches import memory_batch_size, work_per_example
+from jaxsample._core.numerics.namespace import on_host
 from jaxsample._core.ordered import in_order_of
 from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.platform import default_num_chains, is_eager, on_cpu
@@ -25,6 +27,7 @@ from jaxsample.mcmc._kernels.gibbs import Gibbs
 from jaxsample.mcmc._kernels.hmc import HMC
 from jaxsample.mcmc._kernels.random_walk import RandomWalk
 from jaxsample.mcmc._kernels.stretch import Stretch
+from jaxsample.mcmc._tuning.transport import Transport
 from jaxsample.targets import Target
 from jaxsample.targets._shared import as_starts, as_target, off_mesh, unconstrain_starts
 
@@ -32,7 +35,7 @@ Quantities = str | Sequence[str] | Callable[[PyTree], PyTree] | None
 Store = Literal["device", "host", "moments"]
 
 _MOST_CHAINS = 2**30
-_MOST_JUDGED_ON_HOST, _MOST_REFITTED_ON_HOST = 2**23, 2**15
+_MOST_JUDGED_ON_HOST, _MOST_REFITTED_ON_HOST = 2**23, 2**18
 # In numbers computed for one chain: what a kernel adds for each coordinate, and a costly gradient.
 _WORK_PER_COORDINATE, _COSTLY_WORK = 100, 200_000
 # The fewest that make superchains.
@@ -46,6 +49,8 @@ class Job(Struct):
         kept, judged: functions of one draw; None for all of it.
         warm_starts: where a pilot left the chains, if there was one. They go on from there.
         kept_names: what the kept values are called among the judged ones.
+        may_reparameterize: whether warm-up may learn a change of variables.
+        transport, untransported: if `target` is another's through a transport, those two.
     """
 
     kernel: Kernel
@@ -59,7 +64,37 @@ class Job(Struct):
     batch_size: int | None = static()
     store: Store = static()
     kept_names: tuple[str, ...] = static()
+    may_reparameterize: bool = static()
     warm_starts: PyTree = None
+    transport: Transport | None = None
+    untransported: Target | None = None
+
+    def transported(self, transport: Transport) -> "Job":
+        target = self.target.replace(held_back=None).through(jax.device_put(on_host(transport)))
+        return self.replace(target=target, transport=on_host(transport), untransported=self.target)
+
+    def blank_positions(self) -> PyTree:
+        def blank(leaf: Array) -> np.ndarray:
+            return np.zeros((*leaf.shape, self.num_chains), leaf.dtype)
+
+        return self.devices.split(jax.tree.map(blank, self.target.centre))
+
+    @property
+    def reparameterized(self) -> tuple[str, ...]:
+        """The names of the variables whose funnels are removed."""
+        names = list(self.target.stand_ins)
+        if self.transport is not None:
+            leaves = named_leaves(self.target.centre)
+            owners = np.repeat(list(leaves), [leaf.size for leaf in leaves.values()])
+            names += owners[self.transport.rescaled_coordinates()].tolist()
+        return tuple(dict.fromkeys(names))
+
+    @property
+    def may_transport(self) -> bool:
+        """The host learns it, from chains that it can read and that are all of one type."""
+        dtypes = {leaf.dtype for leaf in jax.tree.leaves(self.target.centre)}
+        is_readable = is_eager() and not self.devices.spans_processes
+        return self.may_reparameterize and is_readable and len(dtypes) == 1
 
     @property
     def transition(self) -> Transition:
@@ -115,7 +150,7 @@ class Job(Struct):
         is_own = type(self.kernel) in (HMC, Stretch) or (
             type(self.kernel) is RandomWalk and self.kernel.scale is None
         )
-        return is_own and self.starts is None
+        return is_own and self.starts is None and not self.target.names_of("drawn in")
 
     @property
     def is_judged_on_host(self) -> bool:
@@ -201,7 +236,7 @@ def set_up(
             )
     names = tuple(_kept_by_name(keep, (kept or target.to_values).output))
     sizes = num_chains, num_groups, batch_size
-    return Job(kernel, target, starts, kept, judged, devices, *sizes, store, names)
+    return Job(kernel, target, starts, kept, judged, devices, *sizes, store, names, rescales)
 
 
 def _work_per_gradient(target: Target) -> float:

@@ -1,7 +1,6 @@
 """How long a run is when the user does not say, and how long it may be."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxsample._core.arguments import as_count
@@ -15,7 +14,13 @@ from jaxsample.mcmc._checks.agreement import MIN_ESS
 from jaxsample.mcmc._checks.verdict import Verdict
 from jaxsample.mcmc._driver.draw_buffer import Sizes
 from jaxsample.mcmc._driver.job import Job
-from jaxsample.mcmc._driver.run import Driver, Outcome, RunPlan, RunState
+from jaxsample.mcmc._driver.run import (
+    MOST_WARMUP_RETRIES,
+    WARMUP_GROWTH,
+    Outcome,
+    RunPlan,
+    RunState,
+)
 from jaxsample.mcmc._tuning.hmc import HMCTuning
 
 # The default aim, and what a run settles for where that would pass the budget.
@@ -31,7 +36,6 @@ MOST_STEPS = 2**31 - 2**8
 _FEWEST_DRAWS = 32
 # A run that cannot react to its draws takes this many times the first lengths.
 FIXED_FACTOR = 4
-_WARMUP_GROWTH, _MOST_WARMUP_RETRIES = 4, 2
 # Below this, a longer warm-up is likelier to help than more draws.
 _POOR_ESS_PER_DRAW = MIN_ESS / SCREENED_DRAWS
 # A run of a given length is stored in at most this many equal parts.
@@ -48,12 +52,14 @@ class Lengths(NamedTuple):
     Attributes:
         most_draws: to which it may grow from `num_draws`; None if it has to end there.
         ess: the user's aim, if they gave one.
+        is_warmup_given: whether the user gave its length.
     """
 
     plan: RunPlan
     num_draws: int
     most_draws: int | None
     ess: int | None
+    is_warmup_given: bool
 
 
 def plan_lengths(
@@ -69,10 +75,10 @@ def plan_lengths(
         raise ValueError("Give ess or num_draws, not both: each says when the run ends.")
     num_chains, room = job.num_chains, _draws_that_fit(job, has_checkpoint)
     may_grow, factor = is_eager() and num_draws is None, 1 if is_eager() else FIXED_FACTOR
-    retries = 0
+    retries, is_warmup_given = 0, num_warmup is not None
     if num_warmup is None:
         num_warmup = factor * job.usual_warmup
-        retries = _MOST_WARMUP_RETRIES if may_grow else int(is_eager())
+        retries = MOST_WARMUP_RETRIES if may_grow else int(is_eager())
     # A kernel that needs a long warm-up also mixes slowly.
     for_mixing = min(job.usual_warmup // (2 * thin), room // (2 * FIXED_FACTOR))
     first_draws = max(math.ceil(_first_total(job, ess) / num_chains), _FEWEST_DRAWS, for_mixing)
@@ -97,7 +103,7 @@ def plan_lengths(
     # Warm-up is judged by the first draws, which have to be a whole part of them all.
     while retries and trial % 2 == 0 and trial // 2 >= max(first_draws, num_draws / _MOST_SHARES):
         trial //= 2
-    return Lengths(RunPlan(num_warmup, trial, retries), num_draws, most_draws, ess)
+    return Lengths(RunPlan(num_warmup, trial, retries), num_draws, most_draws, ess, is_warmup_given)
 
 
 def _first_total(job: Job, ess: int | None) -> float:
@@ -108,33 +114,17 @@ def _first_total(job: Job, ess: int | None) -> float:
     return min(ess / _REACHABLE_SHARE, usual) if is_eager() else ess / _REACHABLE_SHARE
 
 
-def run_for(
-    driver: Driver,
-    lengths: Lengths,
-    state: RunState | None = None,
-    is_in_vain: Callable[[Outcome], bool] = lambda _: False,
-) -> tuple[Outcome, str | None]:
-    """Carry the run out. If it chose its own length, also say why it ended."""
-    plan = lengths.plan
-    while True:
-        outcome = driver.carry_out(plan, state)
-        state, verdict = outcome.state, outcome.verdict
-        if not is_eager() or is_in_vain(outcome):
-            return outcome, None
-        driver.loop.note(f"ESS {float(verdict.ess_bulk):,.0f}")
-        total, may_grow = plan.num_draws * driver.job.num_chains, lengths.most_draws is not None
-        if plan.warmup_retries and _is_badly_tuned(verdict, total, may_grow):
-            longer = _WARMUP_GROWTH * plan.num_warmup
-            first_draws = lengths.num_draws if may_grow else plan.num_draws
-            plan = RunPlan(longer, first_draws, plan.warmup_retries - 1)
-        elif not may_grow:
-            if plan.num_draws == lengths.num_draws:
-                return outcome, None
-            plan = RunPlan(plan.num_warmup, lengths.num_draws)
-        elif isinstance(grown := _grown(driver, lengths, outcome), str):
-            return outcome, grown
-        else:
-            plan = grown
+def next_plan(job: Job, lengths: Lengths, outcome: Outcome) -> RunPlan | str | None:
+    """Or, for a run that chooses its own length, why there is none."""
+    plan, may_grow = outcome.state.plan, lengths.most_draws is not None
+    total = plan.num_draws * job.num_chains
+    if plan.warmup_retries and _is_badly_tuned(outcome.verdict, total, may_grow):
+        first_draws = lengths.num_draws if may_grow else plan.num_draws
+        return RunPlan(WARMUP_GROWTH * plan.num_warmup, first_draws, plan.warmup_retries - 1)
+    if may_grow:
+        return _grown(job, lengths, outcome)
+    is_whole = plan.num_draws == lengths.num_draws
+    return None if is_whole else RunPlan(plan.num_warmup, lengths.num_draws)
 
 
 def _is_badly_tuned(verdict: Verdict, total_draws: int, may_grow: bool) -> bool:
@@ -147,9 +137,9 @@ def _is_badly_tuned(verdict: Verdict, total_draws: int, may_grow: bool) -> bool:
     return any_occurred(faults) and not any_occurred(verdict.numerical)
 
 
-def _grown(driver: Driver, lengths: Lengths, outcome: Outcome) -> RunPlan | str:
+def _grown(job: Job, lengths: Lengths, outcome: Outcome) -> RunPlan | str:
     """The next plan of a run that chooses its own length, or why there is none."""
-    job, plan, verdict = driver.job, outcome.state.plan, outcome.verdict
+    plan, verdict = outcome.state.plan, outcome.verdict
     if reason_for_float64(verdict.numerical):
         return "The run stopped early, as a longer one would round in the same way."
     # The draws that the verdict can see bound the ESS that it can find.
@@ -164,7 +154,7 @@ def _grown(driver: Driver, lengths: Lengths, outcome: Outcome) -> RunPlan | str:
 
     # Draws that have mixed show how many doublings they need.
     needed = 1 if is_unmixed else math.ceil(math.log2(max(wanted / projected, 2)))
-    affordable = _doublings_in_budget(driver, outcome.state) if lengths.ess is None else math.inf
+    affordable = _doublings_in_budget(job, outcome.state) if lengths.ess is None else math.inf
     if needed > affordable and not is_unmixed:
         if ess >= _LEAST_ESS and affordable < 1:
             return (
@@ -189,9 +179,9 @@ def _grown(driver: Driver, lengths: Lengths, outcome: Outcome) -> RunPlan | str:
     )
 
 
-def _doublings_in_budget(driver: Driver, state: RunState) -> float:
+def _doublings_in_budget(job: Job, state: RunState) -> float:
     """By counted work, as the clock would give one key other draws on a busier day."""
-    job, tuning = driver.job, state.chains.tuning
+    tuning = state.chains.tuning
     gradients = float(tuning.num_leapfrog_steps) if isinstance(tuning, HMCTuning) else 1
     work = job.num_chains * state.draw_steps * gradients * job.work_per_gradient
     return math.log2((_CPU_BUDGET if on_cpu() else _ACCELERATOR_BUDGET * job.devices.count) / work)

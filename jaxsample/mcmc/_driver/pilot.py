@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple, Self
 
-import jax
-import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree
 
@@ -11,6 +9,7 @@ from jaxsample._core.loop import ChunkedLoop
 from jaxsample._core.platform import is_eager
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.run import Driver, RunPlan
+from jaxsample.mcmc._driver.transport_pilot import TransportPilot
 from jaxsample.mcmc._tuning.stand_ins import refit
 from jaxsample.mcmc._tuning.step_size import SEARCH_SHARE
 from jaxsample.targets._shared import StandIn
@@ -28,15 +27,25 @@ class Pilot(NamedTuple):
     @classmethod
     def blank(cls, key: Array, job: Job) -> Self:
         """With the shapes and devices of one that has run."""
-        positions = jax.tree.map(
-            lambda leaf: np.zeros((*leaf.shape, job.num_chains), leaf.dtype), job.target.centre
-        )
         key, stand_ins = job.devices.replicate((key, job.target.stand_ins))
-        return cls(key, stand_ins, job.devices.split(positions))
+        return cls(key, stand_ins, job.blank_positions())
 
     def applied_to(self, job: Job) -> Job:
         target = job.target.with_stand_ins(self.stand_ins)
         return job.replace(target=target, warm_starts=self.positions)
+
+
+class Pilots(NamedTuple):
+    """Those that a run has had, in order."""
+
+    stand_ins: Pilot | None = None
+    transport: TransportPilot | None = None
+
+    def applied_to(self, key: Array, job: Job) -> tuple[Array, Job]:
+        for pilot in self:
+            if pilot is not None:
+                key, job = pilot.key, pilot.applied_to(job)
+        return key, job
 
 
 class _Progress(NamedTuple):
@@ -48,7 +57,7 @@ class _Progress(NamedTuple):
 def run_pilot(key: Array, job: Job, num_draws: int, loop: ChunkedLoop, is_saved: bool) -> Pilot:
     """The last three arguments are the run's own, whose compiled programs the pilot shares."""
     plan, devices = RunPlan(job.usual_warmup, num_draws), job.devices
-    save = (lambda state, is_done: None) if is_saved else None
+    driver = Driver(key, job, 1, loop, (lambda state, is_done: None) if is_saved else None)
 
     def refitted(key: Array, job: Job, positions: PyTree) -> tuple[Any, Array]:
         rescaling = devices.replicate(job.target.rescaling)
@@ -58,12 +67,11 @@ def run_pilot(key: Array, job: Job, num_draws: int, loop: ChunkedLoop, is_saved:
         own, short = at.pilot.applied_to(job), int(SEARCH_SHARE * plan.num_warmup)
         # Chains that are still far off need a whole warm-up's long trajectories.
         num_steps = short + (plan.num_warmup - short) * (at.num_rounds >= _SHORT_ROUNDS)
-        state = Driver(at.pilot.key, own, 1, loop, save).search(plan, num_steps)
+        state = driver.for_pilot(at.pilot.key, own).search(plan, num_steps)
         # A round takes no draws, so their key is free.
         found, is_settled = refitted(state.start.draw_key, own, state.chains.state.position)
         return _Progress(Pilot(*found), at.num_rounds + 1, is_settled)
 
-    driver = Driver(key, job, 1, loop, save)
     driver.precompile(plan, lambda state: refitted(key, job, state.chains.state.position))
     starts = driver.start(plan).chains.state.position
     at = _Progress(Pilot(key, job.target.stand_ins, starts), 0, False)

@@ -28,6 +28,7 @@ from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.programs import Chains
 from jaxsample.mcmc._driver.stages import Span, Stages, StagesWithHost
 from jaxsample.mcmc._driver.stores import DeviceStore, Store, store_kind
+from jaxsample.mcmc._kernels.hmc import HMC
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._tuning.far_tails import FarTails, far_tails
 from jaxsample.targets._shared import (
@@ -37,6 +38,8 @@ from jaxsample.targets._shared import (
     precompile_rounding,
     rounding_problems,
 )
+
+WARMUP_GROWTH, MOST_WARMUP_RETRIES = 4, 2
 
 
 class RunPlan(NamedTuple):
@@ -67,7 +70,11 @@ class Start(NamedTuple):
 
 @dataclasses.dataclass
 class RunState:
-    """How far a run has come. It changes in place, so that no caller keeps old chains alive."""
+    """How far a run has come. It changes in place, so that no caller keeps old chains alive.
+
+    Attributes:
+        warmed: the chains at the end of a warm-up that may yet have to go on.
+    """
 
     plan: RunPlan
     start: Start
@@ -75,6 +82,7 @@ class RunState:
     store: Store
     warmup_steps: int = 0
     draw_steps: int = 0
+    warmed: Chains | None = None
 
 
 class Outcome(NamedTuple):
@@ -90,6 +98,10 @@ class Outcome(NamedTuple):
     def falls_short_of_tails(self) -> bool:
         """Whether it does, and a change of variables could cure the run."""
         return self.far_tails.are_worth_curing and not any_occurred(self.verdict.numerical)
+
+
+def _save_nothing(state: RunState, is_done: bool) -> None:
+    pass
 
 
 class Driver:
@@ -109,39 +121,51 @@ class Driver:
     ) -> None:
         self.job, self.thin, self.loop = job, thin, loop
         self._store_kind = store_kind(job, is_saved=save is not None)
-        self._save = save or (lambda state, is_done: None)
+        self._save = save or _save_nothing
         self._key = job.devices.replicate(key)
         self._stages = (StagesWithHost if job.is_refitted_on_host else Stages)(job)
 
-    def carry_out(self, plan: RunPlan, state: RunState | None = None) -> Outcome:
-        """Go on from `state` to the plan's lengths. Another length of warm-up starts it again."""
-        if state is None:
-            self.precompile(plan)
-            state = self.start(plan)
-        elif state.plan.num_warmup != plan.num_warmup:
-            vars(state).update(vars(self.start(plan)))
+    def for_pilot(self, key: Array, job: Job) -> "Driver":
+        """One that saves nothing, but has the same kind of store, and so the same programs."""
+        save = None if self._save is _save_nothing else lambda state, is_done: None
+        return Driver(key, job, 1, self.loop, save)
+
+    def carry_out(self, plan: RunPlan, state: RunState) -> Outcome:
+        """Go on from `state` to the plan's lengths. A longer warm-up drops the draws so far."""
+        if state.plan.num_warmup != plan.num_warmup:
+            self._reopen_warmup(state, plan)
         state.plan, store, thin = plan, state.store, self.thin
-        self.loop.plan(
-            plan.num_warmup - state.warmup_steps + plan.num_draws * thin - state.draw_steps
-        )
-
-        def run(label: str, advance: Callable[..., Array], start: int, stop: int) -> None:
-            self.loop.run(
-                label,
-                lambda _, *steps: advance(state, *steps),
-                None,
-                stop,
-                start,
-                lambda: self._save(state, False),
-            )
-
-        run("warm-up", self._warm_up, state.warmup_steps, plan.num_warmup)
+        self.loop.plan(plan.num_draws * thin - state.draw_steps)
+        self.warm_up(state, plan.num_warmup)
+        if not state.draw_steps:
+            state.warmed = state.chains if plan.warmup_retries else None
         for num_drawn in store.laps(plan.num_draws):
             store.make_room(state.chains, plan.num_draws)
-            run("sampling", self._draw, state.draw_steps, num_drawn * thin)
+            self._run("sampling", self._draw, state, state.draw_steps, num_drawn * thin)
             store.flush(state.chains, num_drawn)
         self._save(state, True)
         return self._outcome(state)
+
+    def warm_up(self, state: RunState, stop: int) -> None:
+        """Up to that step."""
+        self.loop.plan(stop - state.warmup_steps)
+        earlier = self.laps_of(state.plan.num_warmup)[:-1]
+        for end in (*(end for end in earlier if end < stop), stop):
+            self._run("warm-up", self._warm_up, state, state.warmup_steps, end)
+
+    def laps_of(self, num_warmup: int) -> list[int]:
+        """Where a warm-up's laps end. Each goes on from the last, as the rest of a longer warm-up.
+
+        A length that a run can grow to has the laps by which it would, so that it gives those draws.
+        """
+        if not is_eager() or type(self.job.kernel) is not HMC:
+            return [num_warmup]
+        grown = [self.job.usual_warmup * WARMUP_GROWTH**i for i in range(MOST_WARMUP_RETRIES + 1)]
+        return grown[: grown.index(num_warmup) + 1] if num_warmup in grown else [num_warmup]
+
+    def evaluate(self, state: RunState, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """See `Stages.evaluate`."""
+        return self._stages.evaluate(state.start.warmup_key, state.chains, state.store, points)
 
     def search(self, plan: RunPlan, num_steps: int) -> RunState:
         """Only the first steps of warm-up, in which the chains find their way from the starts."""
@@ -188,7 +212,7 @@ class Driver:
             keeps_all=job.keeps_all,
             stop_reason=stop_reason,
             angles=job.angles,
-            reparameterized=tuple(job.target.stand_ins),
+            reparameterized=job.reparameterized,
         )
 
     def _first_state(self, plan: RunPlan) -> RunState:
@@ -198,10 +222,27 @@ class Driver:
         integers = {name: leaf for name, leaf in starts if leaf.dtype.kind != "f"}
         return RunState(plan, Start(*keys, checks, integers), chains, store)
 
+    def _reopen_warmup(self, state: RunState, plan: RunPlan) -> None:
+        warmed, done = state.warmed, state.plan.num_warmup
+        vars(state).update(vars(self.start(plan)))
+        if warmed is not None and done in self.laps_of(plan.num_warmup):
+            state.chains, state.warmup_steps = warmed, done
+
+    def _run(
+        self, label: str, advance: Callable[..., Array], state: RunState, start: int, stop: int
+    ) -> None:
+        def save() -> None:
+            self._save(state, False)
+
+        self.loop.run(label, lambda _, *steps: advance(state, *steps), None, stop, start, save)
+
     def _warm_up(self, state: RunState, start: int, stop: int) -> Array:
         """Like `_draw`, it returns an array to wait for."""
-        key, span, length = state.start.warmup_key, Span(start, stop), state.plan.num_warmup
-        state.chains = self._stages.warm_up(key, state.chains, state.store, span, length)
+        key, (*earlier, last) = state.start.warmup_key, self.laps_of(state.plan.num_warmup)
+        length = next((end for end in earlier if start < end), last)
+        state.chains = self._stages.warm_up(
+            key, state.chains, state.store, Span(start, stop), length
+        )
         state.warmup_steps = stop
         return state.chains.state.log_density
 
@@ -212,7 +253,7 @@ class Driver:
         return state.chains.acceptance
 
     def _outcome(self, state: RunState) -> Outcome:
-        job, target = self.job, self.job.target
+        job, target = self.job, self.job.untransported or self.job.target
         history, pole = state.store.history(state.chains, state.plan.num_draws)
         checks = (*state.start.checks, pole)
         raise_if_invalid(checks)
@@ -236,7 +277,15 @@ class Driver:
     def _sample(self, chains: Chains, history: PyTree) -> Sample:
         """What the checks read, on the host if they run there."""
         draws = on_host(history) if self.job.is_judged_on_host else history
-        return Sample(*self._stages.ends(chains), chains.anchor, draws)
+        sample = Sample(*self._stages.ends(chains), chains.anchor, draws)
+        if self.job.transport is None:
+            return sample
+        # Rounding and tails are measured in the target's own coordinates.
+        (ends, log_det), (anchors, _) = (
+            self.job.transport.of_chains(on_host(each))
+            for each in (sample.positions, sample.others)
+        )
+        return Sample(ends, on_host(sample.log_density) - log_det, anchors, draws)
 
     def _judge(self, state: RunState, sample: Sample) -> Verdict:
         return judge_run(
@@ -270,7 +319,7 @@ class Driver:
                 sample = self._sample(state.chains, history)
                 if not job.is_judged_on_host:
                     self._judge(state, sample)
-                precompile_rounding(job.target, sample)
+                precompile_rounding(job.untransported or job.target, sample)
 
         functions = self._stages.transition, job.target.to_values, job.judged
         inputs = self._key, functions, job.target.centre, job.starts

@@ -58,6 +58,35 @@ class Stages:
     def ends(self, chains: Chains) -> tuple[Array, Array]:
         return last_draws(chains.state)
 
+    def evaluate(
+        self, key: Array, chains: Chains, store: Store, points: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For HMC: log densities and gradients at any number of points, which are columns.
+
+        They are NaN where the density is zero. It compiles nothing that warm-up does not.
+        """
+        count, size = points.shape[1], len(chains.acceptance)
+        turns = np.resize(np.arange(count), (-(-count // size), size))
+        points = points.astype(chains.state.flat.dtype)
+        states = (self._evaluated(key, chains, store, points[:, turn]) for turn in turns)
+        found = np.hstack([np.vstack([each.log_density, each.gradient]) for each in states])
+        found = np.where(np.isfinite(found[0]), found, np.nan)[:, :count]
+        return found[0], found[1:]
+
+    def _evaluated(self, key: Array, chains: Chains, store: Store, flat: np.ndarray) -> Any:
+        """The state at `flat`. From a log density of -inf, a step of size zero is accepted."""
+        state, tuning, size = chains.state, chains.tuning, len(chains.acceptance)
+        nowhere = np.full(size, -np.inf, state.log_density.dtype)
+        zeros = np.zeros_like(flat), np.zeros(size, flat.dtype), np.zeros((), flat.dtype)
+        flat, nowhere, *zeros = self.transition.devices.split_where(size, (flat, nowhere, *zeros))
+        blank = state.replace(flat=flat, log_density=nowhere, gradient=zeros[0])
+        still = tuning.replace(step_size=zeros[1], num_leapfrog_steps=zeros[2])
+        return on_host(self._one_step(key, chains.replace(state=blank, tuning=still), store).state)
+
+    def _one_step(self, key: Array, chains: Chains, store: Store) -> Chains:
+        # The last of a warm-up, which no review follows.
+        return self.warm_up(key, chains, store, Span(0, 1), 1)
+
     def _take_steps(self, key: Array, chains: Chains, store: Store, counts: Array) -> Chains:
         chains, store.buffer = programs.draw(
             key, self.transition, chains, store.buffer, store.transform, *counts
@@ -96,8 +125,8 @@ class StagesWithHost(Stages):
                 tuning = moved.tuning.refit_if_due(programs.progress_after(end - 1, num_warmup))
                 chains = chains.replace(state=moved.state, tuning=cast_like(tuning, moved.tuning))
                 if end in reviews:
-                    gradients = functools.partial(self._gradients, key, chains, store)
-                    state = leave_light_modes(chains.state, chains.anchor_log_density, gradients)
+                    evaluate = functools.partial(super().evaluate, key, chains, store)
+                    state = leave_light_modes(chains.state, chains.anchor_log_density, evaluate)
                     chains = chains.replace(state=state)
                 chains = programs.reviewed_if_due(self.transition, chains, end - 1, num_warmup)
                 start = end
@@ -110,22 +139,14 @@ class StagesWithHost(Stages):
     def ends(self, chains: Chains) -> tuple[Array, Array]:
         return last_draws(on_host(chains.state))
 
-    def _evaluated(self, key: Array, chains: Chains, store: Store, flat: Any) -> Any:
-        """The state at `flat`. From a log density of -inf, a step of size zero is accepted."""
-        nowhere = np.full_like(chains.state.log_density, -np.inf)
-        blank = chains.state.replace(flat=flat, log_density=nowhere, gradient=np.zeros_like(flat))
-        sizes = chains.tuning.step_size, chains.tuning.num_leapfrog_steps
-        still = chains.tuning.replace(step_size=0 * sizes[0], num_leapfrog_steps=0 * sizes[1])
-        chains = chains.replace(state=blank, tuning=still)
-        return self._unstored(key, chains, store, Span(0, 1), self._NOT_WARMING_UP).state
+    def evaluate(
+        self, key: Array, chains: Chains, store: Store, points: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        with _scratch(store, chains):
+            return super().evaluate(key, on_host(chains), store, points)
 
-    def _gradients(self, key: Array, chains: Chains, store: Store, points: Any) -> np.ndarray:
-        """At any number of points; NaN where the density is zero."""
-        count, size = points.shape[1], len(chains.acceptance)
-        turns = np.resize(np.arange(count), (-(-count // size), size))
-        states = (self._evaluated(key, chains, store, points[:, turn]) for turn in turns)
-        found = [np.where(np.isfinite(each.log_density), each.gradient, np.nan) for each in states]
-        return np.hstack(found)[:, :count]
+    def _one_step(self, key: Array, chains: Chains, store: Store) -> Chains:
+        return self._unstored(key, chains, store, Span(0, 1), self._NOT_WARMING_UP)
 
     def _unstored(
         self, key: Array, chains: Chains, store: Store, span: Span, num_warmup: int

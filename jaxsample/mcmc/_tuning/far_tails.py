@@ -5,7 +5,6 @@ agree, and no statistic of their draws shows what is missing. The density itself
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +19,7 @@ from jaxsample._core.numerics.namespace import namespace_of
 from jaxsample._core.platform import is_eager
 from jaxsample._core.report.names import Label, Leaves, named_leaves
 from jaxsample._core.report.problems import Problem, doubtful
-from jaxsample._core.tracing.functions import TracedFunction, trace_function
+from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import any_of
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.targets import Target
@@ -101,28 +100,8 @@ def with_tails_drawn_in(target: Target, ranges: Float[np.ndarray, "coordinate 5"
         is_heavy = _widths(ranges) > _WIDEST_LIGHT
     _, lower, median, upper, _ = ranges.T
     settings = jnp.asarray(np.stack([is_heavy, median, np.where(is_heavy, upper - lower, 1) / 2]))
-
-    def traced(compose: Callable[..., Any], function: TracedFunction) -> TracedFunction:
-        return trace_function("target", Partial(compose, settings, function), target.centre)
-
-    def values(settings: Array, function: TracedFunction, position: PyTree) -> PyTree:
-        return function(_drawn_out(settings, position)[0])
-
-    def log_density(settings: Array, function: TracedFunction, position: PyTree) -> Array:
-        original, log_det = _drawn_out(settings, position)
-        return (function(original) + log_det).astype(function.output.dtype)
-
-    def held_back(settings: Array, function: TracedFunction, position: PyTree) -> PyTree:
-        original, log_det = _drawn_out(settings, position)
-        density, draw = function(original)
-        return density + log_det, draw
-
     flat, unravel = ravel_pytree(target.centre)
-    return target.replace(
-        log_density=traced(log_density, target.log_density),
-        to_values=traced(values, target.to_values),
-        held_back=target.held_back and traced(held_back, target.held_back),
-        precise=None,
+    return target.through(Partial(_drawn_out, settings)).replace(
         centre=unravel(jnp.where(is_heavy, 0, flat)),
         treatments=tuple(
             (name, "drawn in" if kind == "real" else kind) for name, kind in target.treatments

@@ -57,6 +57,11 @@ class HMCTuning(Struct):
             max_leapfrog_steps=max_leapfrog_steps,
         )
 
+    @property
+    def diverges(self) -> bool:
+        """On the host: whether so many steps do that warm-up has begun to shorten them."""
+        return float(self.divergence_rate) > _WORRYING_DIVERGENCE / 2
+
     def jittered_step(self, uniform: Float[Array, " chain"]) -> Float[Array, " chain"]:
         """Near `step_size`, but a few steps are far smaller: more of them where chains diverge.
 

@@ -11,15 +11,15 @@ import numpy as np
 
 from jaxsample.mcmc._tuning.stragglers import copy_better_chains, has_stalled, log_mass_gaps, margin
 
-# From positions to their gradients, each dimension x point.
-Gradients = Callable[[np.ndarray], np.ndarray]
+# From positions, dimension x point, to their log densities and gradients.
+Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 _MOST_DIMENSIONS = 128
 # In sds of a coordinate given the others.
 _STEP = 0.05
 
 
-def leave_light_modes(state: Any, earlier: Any, gradients: Gradients) -> Any:
+def leave_light_modes(state: Any, earlier: Any, evaluate: Evaluate) -> Any:
     """As `restart_stragglers` for HMC, where a mode is too high for that to be sure of it."""
     gaps, good = log_mass_gaps(state)
     suspects = np.flatnonzero((gaps > 0) & has_stalled(state, earlier))
@@ -29,7 +29,7 @@ def leave_light_modes(state: Any, earlier: Any, gradients: Gradients) -> Any:
 
     def log_masses(chain: Any) -> np.ndarray:
         steps = _STEP / np.maximum(abs(state.gradient[:, chain]), usual_slopes)
-        return state.log_density[chain] + _log_volumes(state.flat[:, chain], steps, gradients)
+        return state.log_density[chain] + _log_volumes(state.flat[:, chain], steps, evaluate)
 
     negligible = log_masses(state.log_density.argmax())[0] - margin(len(state.flat))
     stuck = np.zeros_like(good)
@@ -37,10 +37,10 @@ def leave_light_modes(state: Any, earlier: Any, gradients: Gradients) -> Any:
     return copy_better_chains(state, good, stuck)
 
 
-def _log_volumes(point: np.ndarray, steps: np.ndarray, gradients: Gradients) -> np.ndarray:
+def _log_volumes(point: np.ndarray, steps: np.ndarray, evaluate: Evaluate) -> np.ndarray:
     """The least and the most that it may be. The Hessian's asymmetry measures its error."""
     ahead, behind = (point[:, None] + np.diag(sign * steps) for sign in (1, -1))
-    changes = np.subtract(*np.hsplit(gradients(np.hstack([behind, ahead])).astype(float), 2))
+    changes = np.subtract(*np.hsplit(evaluate(np.hstack([behind, ahead]))[1].astype(float), 2))
     hessian = changes / np.diag(ahead - behind)
     widths = abs(np.diag(hessian)) ** -0.5
     hessian *= np.outer(widths, widths)
