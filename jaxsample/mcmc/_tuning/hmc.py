@@ -20,7 +20,7 @@ _LENGTH_JITTER = 0.3
 _SEARCH_LEAPFROG_STEPS = 6
 _SEARCH_STEP_SIZE = 4.0
 _MOST_SMALL_STEPS, _SMALLEST_STEP = 0.25, 0.02
-_LAST_REFIT = 0.8
+_LAST_LAG, _LAST_REFIT = 0.65, 0.8
 # Divergences count once the chains have settled. At this rate they halve the allowed rejections.
 _SETTLED_SHARE, _WORRYING_DIVERGENCE = 0.5, 0.001
 # A refit is due whenever warm-up has grown by one part in this many.
@@ -149,4 +149,8 @@ class HMCTuning(Struct):
         # Rejections grow about as the square of the step size.
         shared = 0.5 * rate * jnp.maximum(1 - rejected / (1 - 0.99 * outside) / allowed, -2)
         own = 1.5 * (info.acceptance - 0.8)
-        return adapt_step_size(self.step_size, own, shared, progress), divergence_rate
+        sizes, mean = adapt_step_size(self.step_size, own, shared, progress)
+        # A chain that searching has left in a narrow place would never move at the shared size.
+        lag = self.step_size / self.step_size.mean() * jnp.where(rejection > 0.99, 0.5, 1.5)
+        may_lag = (progress >= SEARCH_SHARE) & (progress < _LAST_LAG)
+        return (sizes * jnp.where(may_lag, jnp.minimum(lag, 1), 1), mean), divergence_rate

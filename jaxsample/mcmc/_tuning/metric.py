@@ -6,7 +6,6 @@ that is exact wherever the chains stand. Each fit corrects the previous map in i
 coordinates, which is what lets condition numbers beyond 1e7 survive float32.
 """
 
-import math
 from typing import Any, Self
 
 import jax
@@ -147,7 +146,10 @@ class LowRankMetric(Metric):
 
     def refit(self, evidence: MetricEvidence) -> Self:
         xp = namespace_of(self.scale)
-        axes = Metric(super().refit(evidence).scale)
+        # Unbounded, a scale and a direction that shrinks it could drift apart without end.
+        alone = Metric(self.scale).refit(evidence).scale
+        widest = xp.maximum(xp.linalg.norm(evidence.draws, axis=1), alone)
+        axes = Metric(xp.minimum(super().refit(evidence).scale, widest))
         evidence = evidence.under(axes)
         assert evidence.gradients is not None
         # Where the map is right a gradient cancels its draw, so what is left points along both
@@ -162,7 +164,9 @@ class LowRankMetric(Metric):
         inner: Any = identity_metric("dense", basis.shape[1], basis.dtype, xp)
         inner = repeat(3, lambda _, metric: metric.refit(projected), inner)
         rotation, stretch, _ = xp.linalg.svd(inner.scale[:, None] * inner.mixing)
-        worthwhile = xp.abs(xp.log(stretch)) > math.log(_WORTHWHILE_STRETCH)
+        # Found from few draws, a direction is partly noise, and stretching that part does harm.
+        least = xp.maximum(xp.sqrt(len(basis) / evidence.count), _WORTHWHILE_STRETCH)
+        worthwhile = xp.abs(xp.log(stretch)) > xp.log(least)
         return type(self)(axes.scale, matmul(basis, rotation), xp.where(worthwhile, stretch, 1))
 
     def _stretched(self, columns: Columns, stretch: Array) -> Columns:
