@@ -11,7 +11,14 @@ from jaxsample._core.extras import import_extra
 from jaxsample._core.tracing.jaxprs import TRACING
 from jaxsample.targets import _log_space as log_space
 from jaxsample.targets._call import Call, Site
-from jaxsample.targets._rescaling import Frame, StandIn, family_of, standard_log_density
+from jaxsample.targets._rescaling import (
+    Frame,
+    StandIn,
+    by_element,
+    family_of,
+    scale_of,
+    standard_log_density,
+)
 from jaxsample.targets._sites import Sites, support_for
 from jaxsample.targets._supports import constrain, origin, unconstrain
 
@@ -126,7 +133,7 @@ class ModelRuns:
 
         trace = self._trace_at(position, place)
         return {
-            name: family_of(trace[name]["fn"]).scale
+            name: scale_of(family_of(trace[name]["fn"]))
             for name in names
             if all(_recorded(trace, own) is not None for own in (name, f"the density of {name}"))
         }
@@ -179,13 +186,13 @@ class ModelRuns:
         return jax.tree.map(lambda rows: _this_step(site, rows, _shape_of(site)), own)
 
     def _frame(self, site: Site, free: Array) -> Frame:
-        family = family_of(site["fn"])
+        family = by_element(family_of(site["fn"]), self._stand_in(site), free)
         standard, _ = self._stand_in(site).standardized(free, family.loc, family.scale)
         parts = jnp.broadcast_arrays(family.loc, family.scale, standard)
         return Frame(*(part.astype(free.dtype) for part in parts))
 
     def _rescaled_log_density(self, site: Site, free: Array) -> Array:
-        family = family_of(site["fn"])
+        family = by_element(family_of(site["fn"]), self._stand_in(site), free)
         standard, log_det = self._stand_in(site).standardized(free, family.loc, family.scale)
         terms = standard_log_density(family, standard) + log_det
         return log_space.sum_last(terms, site["fn"].event_dim)

@@ -13,13 +13,15 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.struct import Struct, static
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample.targets._log_space import base_of
 
-_LIGHT, _HEAVY = ("Normal", "Laplace", "Logistic", "Gumbel"), ("StudentT", "Cauchy")
+_JOINT = "MultivariateNormal"
+_LIGHT, _HEAVY = ("Normal", "Laplace", "Logistic", "Gumbel", _JOINT), ("StudentT", "Cauchy")
 # Beyond about this score, a heavy tail is crossed in the logarithm.
 _CORE = 3.0
 _VERY_WIDE = 1e6
@@ -106,6 +108,26 @@ def family_of(distribution: Any) -> Any:
 
 def has_heavy_tails(family: Any) -> bool:
     return type(family).__name__ in _HEAVY
+
+
+def scale_of(family: Any) -> Array:
+    return family.scale_tril if type(family).__name__ == _JOINT else family.scale
+
+
+def by_element(family: Any, stand_in: StandIn, free: Array) -> Any:
+    """A multivariate normal as each element's normal given those before; any other as it is."""
+    if type(family).__name__ != _JOINT:
+        return family
+    from numpyro.distributions import Normal
+
+    scale, earlier = jnp.diagonal(family.scale_tril, 0, -2, -1), jnp.tril(family.scale_tril, -1)
+    # An element's standard value is linear in its location, and that in the earlier ones.
+    alone, log_sd = stand_in.standardized(free, family.loc, scale)
+    response = jnp.exp(2 * log_sd) * scale * stand_in.precision
+    standard = solve_triangular(
+        response[..., None] * earlier, alone[..., None], lower=True, unit_diagonal=True
+    )
+    return Normal(family.loc + (earlier * standard.mT).sum(-1), scale, validate_args=False)
 
 
 def standard_log_density(family: Any, standard: Array) -> Array:

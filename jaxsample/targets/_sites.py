@@ -14,7 +14,7 @@ from jaxsample._core.tracing.dependence import reads_arguments
 from jaxsample._core.tracing.functions import trace_function
 from jaxsample.targets._call import Call, Site
 from jaxsample.targets._log_space import is_in_log_space
-from jaxsample.targets._rescaling import family_of, has_heavy_tails
+from jaxsample.targets._rescaling import family_of, has_heavy_tails, scale_of
 from jaxsample.targets._supports import cut_open, kind_of, origin
 from jaxsample.targets._target import Treatment
 
@@ -102,7 +102,7 @@ def find_sites(call: Call, has_circles: bool) -> tuple[Sites, dict[str, Array]]:
                 is_plain = (
                     treatments[name] != "circle" and site["scale"] is None and centre[name].size
                 )
-                if is_plain and family is not None and not is_concrete(family.scale):
+                if is_plain and family is not None and not is_concrete(scale_of(family)):
                     scaled[name] = has_heavy_tails(family)
         return {name: trace[name]["value"] for name in found["discrete"]}
 

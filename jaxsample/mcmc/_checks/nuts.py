@@ -43,7 +43,8 @@ def run_nuts(
         if not suits or dict(target.treatments)[site["name"]] != "real":
             return None
         family = family_of(site["fn"])
-        return family and LocScaleReparam(0, ("df",) * hasattr(family, "df"))
+        has_scale = hasattr(family, "scale")
+        return LocScaleReparam(0, ("df",) * hasattr(family, "df")) if has_scale else None
 
     if isinstance(target, Target):
         model = handlers.reparam(target.source.call, reparam_of)
