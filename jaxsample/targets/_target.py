@@ -128,7 +128,7 @@ class Target(Struct):
         )
 
     def through(self, change: Callable[[PyTree], tuple[PyTree, Array]]) -> "Target":
-        """In new variables. `change` is a pytree, and gives an old position and the log Jacobian."""
+        """In new variables. The pytree `change` gives the old position and the log Jacobian."""
 
         def traced(compose: Callable[..., Any], function: TracedFunction) -> TracedFunction:
             composed = jax.tree_util.Partial(compose, change, function)

@@ -90,6 +90,23 @@ def of_groups(folder, **settings):
     return js.mcmc.sample(jax.random.key(0), target, checkpoint=folder, **settings)
 
 
+def groups_as_a_function(y, errors, x):
+    scale, effect = x["scale"], x["effect"]
+    prior = dist.LogNormal(1.0, 2.0).log_prob(scale) + dist.Normal(0, scale).log_prob(effect).sum()
+    return prior + dist.Normal(effect, errors).log_prob(y).sum()
+
+
+def with_a_hidden_scale(folder, y=EFFECTS, errors=ERRORS, **settings):
+    return js.mcmc.sample(
+        jax.random.key(0),
+        Partial(groups_as_a_function, y, errors),
+        {"scale": 1.0, "effect": np.zeros(8)},
+        constraints={"scale": dist.constraints.positive},
+        checkpoint=folder,
+        **settings,
+    )
+
+
 def die(folder, when):
     write = checkpoint.Folder.write
     counted, limit = DEATHS[when]
@@ -115,8 +132,10 @@ def store(folder):
     by_the_other_kernels(folder / "moments", num_draws=50)
     on_the_circle(folder / "circle", num_draws=10)
     of_groups(folder / "groups", num_warmup=160, num_draws=10)
-    for first in folder.glob("*/save-000001"):
-        shutil.rmtree(first)
+    with_a_hidden_scale(folder / "hidden", num_warmup=160, num_draws=10)
+    for run in folder.iterdir():
+        for earlier in sorted(run.glob("save-*"))[:-1]:
+            shutil.rmtree(earlier)
     for marker in folder.rglob("commit_success.txt"):
         # It names the folder in which it was written.
         marker.write_text("")

@@ -103,6 +103,33 @@ def test_heavy_tails_hold_outliers_and_reach_their_ends():
 
 
 @pytest.mark.slow(optimised=False)
+def test_correlated_effects_are_rescaled_whether_their_data_are_weak_or_strong():
+    factor = np.linalg.cholesky([[1, 0.8, 0.3], [0.8, 1, 0.5], [0.3, 0.5, 1]])
+    errors = np.array([[30.0, 0.02, 30.0], [30.0, 30.0, 30.0]])
+    y = np.array([[5.0, 0.03, -20.0], [10.0, -40.0, 3.0]])
+
+    def model():
+        scale = numpyro.sample("scale", dist.LogNormal(0.0, 2.0))
+        with numpyro.plate("group", 2):
+            effect = numpyro.sample(
+                "effect", dist.MultivariateNormal(1.0, scale_tril=scale * factor)
+            )
+            numpyro.sample("y", dist.Normal(effect, errors).to_event(1), obs=y)
+
+    result = js.mcmc.sample(KEY, js.from_numpyro(model))
+    logs = np.linspace(-9, 9, 361)
+    priors = np.exp(2 * logs)[:, None, None] * np.kron(np.eye(2), factor @ factor.T)
+    totals = priors + np.diag(errors.ravel() ** 2)
+    likelihoods = [stats.multivariate_normal(np.ones(6), each).pdf(y.ravel()) for each in totals]
+    weights = likelihoods * stats.norm.pdf(logs, 0, 2)
+    means = 1 + priors @ np.linalg.inv(totals) @ (y.ravel() - 1)
+    assert_mean(np.log(result.draws["scale"]), np.average(logs, weights=weights))
+    assert_mean(result.draws["effect"], np.average(means, 0, weights).reshape(2, 3))
+    assert result.reparameterized == ("effect",)
+    assert gradients_per_effective_draw(result) < 20
+
+
+@pytest.mark.slow(optimised=False)
 def test_on_a_mesh(mesh, tmp_path):
     of_groups(tmp_path, mesh=mesh, num_draws=128)
     assert_exact(of_groups(tmp_path, mesh=mesh, num_draws=256).draws, EFFECTS, ERRORS)

@@ -14,13 +14,8 @@ from jaxsample.mcmc._checks.agreement import MIN_ESS
 from jaxsample.mcmc._checks.verdict import Verdict
 from jaxsample.mcmc._driver.draw_buffer import Sizes
 from jaxsample.mcmc._driver.job import Job
-from jaxsample.mcmc._driver.run import (
-    MOST_WARMUP_RETRIES,
-    WARMUP_GROWTH,
-    Outcome,
-    RunPlan,
-    RunState,
-)
+from jaxsample.mcmc._driver.run import Outcome, RunPlan, RunState
+from jaxsample.mcmc._driver.warmup_course import MOST_WARMUP_RETRIES, WARMUP_GROWTH
 from jaxsample.mcmc._tuning.hmc import HMCTuning
 
 # The default aim, and what a run settles for where that would pass the budget.

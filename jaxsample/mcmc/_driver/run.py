@@ -28,7 +28,7 @@ from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.programs import Chains
 from jaxsample.mcmc._driver.stages import Span, Stages, StagesWithHost
 from jaxsample.mcmc._driver.stores import DeviceStore, Store, store_kind
-from jaxsample.mcmc._kernels.hmc import HMC
+from jaxsample.mcmc._driver.warmup_course import Course
 from jaxsample.mcmc._result import Result
 from jaxsample.mcmc._tuning.far_tails import FarTails, far_tails
 from jaxsample.targets._shared import (
@@ -38,8 +38,6 @@ from jaxsample.targets._shared import (
     precompile_rounding,
     rounding_problems,
 )
-
-WARMUP_GROWTH, MOST_WARMUP_RETRIES = 4, 2
 
 
 class RunPlan(NamedTuple):
@@ -148,20 +146,17 @@ class Driver:
 
     def warm_up(self, state: RunState, stop: int) -> None:
         """Up to that step."""
+        course = Course.of(self.job, state.plan.num_warmup)
+        again = course.repeatable
         self.loop.plan(stop - state.warmup_steps)
-        earlier = self.laps_of(state.plan.num_warmup)[:-1]
-        for end in (*(end for end in earlier if end < stop), stop):
+        while again and state.warmup_steps <= again.stop < stop:
+            self._run("warm-up", self._warm_up, state, state.warmup_steps, again.stop)
+            if not course.repeats(self.job, state.chains):
+                break
+            self.loop.plan(len(again))
+            state.warmup_steps = again.start
+        for end in (*(end for end in course.laps[:-1] if end < stop), stop):
             self._run("warm-up", self._warm_up, state, state.warmup_steps, end)
-
-    def laps_of(self, num_warmup: int) -> list[int]:
-        """Where a warm-up's laps end. Each goes on from the last, as the rest of a longer warm-up.
-
-        A length that a run can grow to has the laps by which it would, so that it gives those draws.
-        """
-        if not is_eager() or type(self.job.kernel) is not HMC:
-            return [num_warmup]
-        grown = [self.job.usual_warmup * WARMUP_GROWTH**i for i in range(MOST_WARMUP_RETRIES + 1)]
-        return grown[: grown.index(num_warmup) + 1] if num_warmup in grown else [num_warmup]
 
     def evaluate(self, state: RunState, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """See `Stages.evaluate`."""
@@ -225,7 +220,7 @@ class Driver:
     def _reopen_warmup(self, state: RunState, plan: RunPlan) -> None:
         warmed, done = state.warmed, state.plan.num_warmup
         vars(state).update(vars(self.start(plan)))
-        if warmed is not None and done in self.laps_of(plan.num_warmup):
+        if warmed is not None and done in Course.of(self.job, plan.num_warmup).laps:
             state.chains, state.warmup_steps = warmed, done
 
     def _run(
@@ -238,11 +233,9 @@ class Driver:
 
     def _warm_up(self, state: RunState, start: int, stop: int) -> Array:
         """Like `_draw`, it returns an array to wait for."""
-        key, (*earlier, last) = state.start.warmup_key, self.laps_of(state.plan.num_warmup)
-        length = next((end for end in earlier if start < end), last)
-        state.chains = self._stages.warm_up(
-            key, state.chains, state.store, Span(start, stop), length
-        )
+        key, span = state.start.warmup_key, Span(start, stop)
+        length = Course.of(self.job, state.plan.num_warmup).length_at(start)
+        state.chains = self._stages.warm_up(key, state.chains, state.store, span, length)
         state.warmup_steps = stop
         return state.chains.state.log_density
 

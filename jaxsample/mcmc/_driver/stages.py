@@ -126,7 +126,8 @@ class StagesWithHost(Stages):
                 chains = chains.replace(state=moved.state, tuning=cast_like(tuning, moved.tuning))
                 if end in reviews:
                     evaluate = functools.partial(super().evaluate, key, chains, store)
-                    state = leave_light_modes(chains.state, chains.anchor_log_density, evaluate)
+                    earlier, is_late = chains.anchor_log_density, end in reviews[-3:]
+                    state = leave_light_modes(chains.state, earlier, evaluate, is_late)
                     chains = chains.replace(state=state)
                 chains = programs.reviewed_if_due(self.transition, chains, end - 1, num_warmup)
                 start = end

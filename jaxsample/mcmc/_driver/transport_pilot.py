@@ -9,6 +9,7 @@ from jaxtyping import Array, PyTree
 from jaxsample._core.trees import dimension_of
 from jaxsample.mcmc._driver.job import Job
 from jaxsample.mcmc._driver.run import Driver, RunPlan, RunState
+from jaxsample.mcmc._driver.warmup_course import Course
 from jaxsample.mcmc._flat import Layout
 from jaxsample.mcmc._tuning.hidden_scales import Survey, find_transport, refit_transport
 from jaxsample.mcmc._tuning.step_size import SEARCH_SHARE
@@ -43,8 +44,8 @@ class TransportPilot(NamedTuple):
 
 
 def look_for_scales(driver: Driver, state: RunState) -> TransportPilot | None:
-    """Warm `state` up until a scale shows. If none does, the run goes on as if nobody had looked."""
-    length = driver.laps_of(state.plan.num_warmup)[0]
+    """Warm `state` up until a scale shows. Looking does not change the run."""
+    length = Course.of(driver.job, state.plan.num_warmup).laps[0]
     for step in (int(share * length) for share in _LOOKS):
         if not 0 < step >= state.warmup_steps:
             continue

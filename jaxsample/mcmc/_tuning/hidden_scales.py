@@ -119,7 +119,7 @@ def _suspects(survey: Survey) -> tuple[int, ...]:
 
 
 def _powers(survey: Survey, scales: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """From the curvature of the rest at three values of each: its exponent, or NaN, and its slope."""
+    """By the curvature of the rest at three values of each: its exponent or NaN, and its slope."""
     centre = survey.centre
     steps = _STEP * survey.sds * _signs((_NUM_PROBES // 8, len(centre)))
     steps[:, scales] = 0
@@ -156,7 +156,7 @@ def _eigenvectors(
 def _axes_and_cosines(
     survey: Survey, centres: np.ndarray, is_rest: np.ndarray
 ) -> tuple[Basis, np.ndarray]:
-    """The same in linear memory. Random signs cancel what is off the diagonal (Hutchinson, 1990)."""
+    """The same in linear memory. Random signs cancel all but the diagonal (Hutchinson, 1990)."""
     signs = is_rest * _signs((2 * _NUM_PROBES, len(is_rest)))
 
     def precisions(basis: Basis, centre: np.ndarray) -> np.ndarray:
@@ -175,7 +175,7 @@ def _axes_and_cosines(
 
 
 def _paths(survey: Survey, centre: np.ndarray, is_rest: np.ndarray) -> Iterator[Path]:
-    """The leaves whose elements are tied to their neighbours; of a vector, only the part that is."""
+    """The leaves whose elements are tied to their neighbours; of a vector, the part that is."""
     signs = is_rest * _signs((8 * _NUM_PROBES, len(centre)))
     bends = survey.bends(centre, _STEP * survey.sds * signs) * survey.sds
     widths = abs((bends * signs).mean(0)) ** -0.5

@@ -14,26 +14,58 @@ from jaxsample.mcmc._tuning.stragglers import copy_better_chains, has_stalled, l
 # From positions, dimension x point, to their log densities and gradients.
 Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
-_MOST_DIMENSIONS = 128
+_MOST_DENSE = 128
 # In sds of a coordinate given the others.
 _STEP = 0.05
+_MOST_WEIGHED, _NUM_PROBES, _NUM_LANCZOS_STEPS = 6, 16, 48
+# Curvatures within the first factor of the least may be too large by the second.
+_CLUSTER, _UNRESOLVED = 2, 100
 
 
-def leave_light_modes(state: Any, earlier: Any, evaluate: Evaluate) -> Any:
-    """As `restart_stragglers` for HMC, where a mode is too high for that to be sure of it."""
+def leave_light_modes(state: Any, earlier: Any, evaluate: Evaluate, is_late: bool) -> Any:
+    """As `restart_stragglers` for HMC, where a mode is too high for that to be sure of it.
+
+    Args:
+        is_late: whether the search is over. Only then is a large target's curvature worth its cost.
+    """
+    if len(state.flat) > _MOST_DENSE:
+        return _leave_in_many_dimensions(state, earlier, evaluate) if is_late else state
     gaps, good = log_mass_gaps(state)
     suspects = np.flatnonzero((gaps > 0) & has_stalled(state, earlier))
-    if not len(suspects) or len(state.flat) > _MOST_DIMENSIONS:
-        return state
     usual_slopes = abs(state.gradient[:, good]).mean(1)
 
-    def log_masses(chain: Any) -> np.ndarray:
+    def log_volumes(chain: Any) -> np.ndarray:
         steps = _STEP / np.maximum(abs(state.gradient[:, chain]), usual_slopes)
-        return state.log_density[chain] + _log_volumes(state.flat[:, chain], steps, evaluate)
+        return _log_volumes(state.flat[:, chain], steps, evaluate)
 
-    negligible = log_masses(state.log_density.argmax())[0] - margin(len(state.flat))
+    return _without_light(state, good, state.log_density.argmax(), suspects, log_volumes)
+
+
+def _leave_in_many_dimensions(state: Any, earlier: Any, evaluate: Evaluate) -> Any:
+    """There a region's width outweighs its height, so chains are ranked by both."""
+    dimension, slopes = len(state.flat), abs(state.gradient.astype(float))
+    usual = np.median(slopes, 1) + np.finfo(state.flat.dtype).tiny
+    narrowness = np.nan_to_num(np.log(slopes / usual[:, None]), neginf=0).mean(0)
+    guesses = state.log_density - dimension * narrowness
+    is_behind = guesses < guesses.max() - margin(dimension)
+    worst = np.argsort(guesses)
+    suspects = worst[(is_behind & has_stalled(state, earlier))[worst]][:_MOST_WEIGHED]
+
+    def log_volumes(chain: Any) -> np.ndarray:
+        widths = np.exp(np.median(narrowness) - narrowness[chain]) / usual
+        return _log_volumes_by_lanczos(state.flat[:, chain], widths, evaluate)
+
+    return _without_light(state, ~is_behind, guesses.argmax(), suspects, log_volumes)
+
+
+def _without_light(
+    state: Any, good: Any, best: Any, suspects: np.ndarray, log_volumes: Callable[[Any], np.ndarray]
+) -> Any:
+    if not len(suspects):
+        return state
+    negligible = state.log_density[best] + log_volumes(best)[0] - margin(len(state.flat))
     stuck = np.zeros_like(good)
-    stuck[suspects] = [log_masses(chain)[1] < negligible for chain in suspects]
+    stuck[suspects] = [state.log_density[i] + log_volumes(i)[1] < negligible for i in suspects]
     return copy_better_chains(state, good, stuck)
 
 
@@ -50,3 +82,34 @@ def _log_volumes(point: np.ndarray, steps: np.ndarray, evaluate: Evaluate) -> np
     curvatures = abs(np.linalg.eigvalsh(hessian + hessian.T)) / 2
     bounds = np.maximum([curvatures + error, curvatures - error], 0)
     return np.log(widths).sum() - np.log(bounds).sum(1) / 2
+
+
+def _log_volumes_by_lanczos(
+    point: np.ndarray, widths: np.ndarray, evaluate: Evaluate
+) -> np.ndarray:
+    """The same in linear memory, by stochastic Lanczos quadrature (Ubaru, Chen and Saad, 2017).
+
+    Its rule overstates the flattest curvatures, so the other bound takes them to be far flatter.
+    """
+    # The probes only design a measurement, so they need no key.
+    vectors = np.random.default_rng(0).choice([-1.0, 1.0], (_NUM_PROBES, len(point)))
+    basis = np.zeros((_NUM_PROBES, _NUM_LANCZOS_STEPS, len(point)))
+    projected = np.zeros((_NUM_PROBES, _NUM_LANCZOS_STEPS, _NUM_LANCZOS_STEPS))
+    for i in range(_NUM_LANCZOS_STEPS):
+        basis[:, i] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        lengths = _STEP / abs(basis[:, i]).max(1, keepdims=True)
+        steps = lengths * widths * basis[:, i]
+        behind, ahead = np.vsplit(evaluate((point + np.vstack([-steps, steps])).T)[1].T, 2)
+        vectors = (behind - ahead) * widths / (2 * lengths)
+        # Twice, as the differences' errors would bring the stiffest directions back.
+        for _ in range(2):
+            along = np.matvec(basis[:, : i + 1], vectors)
+            vectors -= np.vecmat(along, basis[:, : i + 1])
+            projected[:, i, : i + 1] += along
+    if not np.isfinite(projected).all():
+        return np.array([-np.inf, np.inf])
+    nodes, rules = np.linalg.eigh(projected)
+    nodes, weights = abs(nodes), rules[:, 0] ** 2
+    is_flattest = nodes <= _CLUSTER * nodes.min(1, keepdims=True)
+    bounds = np.array([nodes, np.where(is_flattest, nodes / _UNRESOLVED, nodes)])
+    return np.log(widths).sum() - len(point) * (weights * np.log(bounds)).sum(2).mean(1) / 2

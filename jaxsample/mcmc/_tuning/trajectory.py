@@ -24,6 +24,8 @@ _MOST_ANGLE = 1.8
 # Each step has a fixed cost too, which favours a little more length than the criterion's peak.
 _LENGTH_BONUS = 0.5
 _POWER_STEPS = 8
+# In sds.
+_FARTHEST = 3.5
 
 
 class HMCInfo(Info):
@@ -63,7 +65,9 @@ class TrajectoryTuning(Struct):
         growth = 4 * jump * end * matmul(self.widest, info.momentum) * info.duration
         counted = jnp.isfinite(growth) & (info.acceptance > 0)
         terms = jnp.where(counted, info.acceptance * jnp.stack([jump**2, growth]), 0)
-        squared, growth, variance, outside = jnp.vstack([terms, start**2, info.outside]).mean(1)
+        # A chain that is stuck far away would make all take trajectories that could reach it.
+        spread = jnp.minimum(start**2, _FARTHEST**2 * self.variance)
+        squared, growth, variance, outside = jnp.vstack([terms, spread, info.outside]).mean(1)
 
         criterion = self.criterion + rate * (squared - self.criterion)
         # The last term is what a longer trajectory loses by ending outside the support.

@@ -27,7 +27,7 @@ _NOTABLE_SHARE = 0.1
 
 
 class Path(NamedTuple):
-    """Coordinates from `start` on, of that shape, which are tied to their neighbours along `axes`."""
+    """Coordinates from `start` on, of that shape, tied to their neighbours along `axes`."""
 
     start: int
     shape: tuple[int, ...]
