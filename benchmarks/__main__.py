@@ -30,6 +30,8 @@ SUITES = {
     "first_calls": first_calls.run,
     "cold_start": efficiency.cold_start,
     "hard_posteriors": hard_posteriors.run,
+    "five_keys": hard_posteriors.five_keys,
+    "long_paths": hard_posteriors.long_paths,
     "decoding": decoding.run,
     "decoding_sizes": decoding.sizes,
     "direct": direct.run,

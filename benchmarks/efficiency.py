@@ -1,9 +1,7 @@
 """The default call on real posteriors."""
 
 import math
-import os
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +12,15 @@ import numpy as np
 
 import jaxsample as js
 from benchmarks import posteriors
-from benchmarks.harness import in_new_process, is_installed, print_header, print_row, require, timed
+from benchmarks.harness import (
+    in_fresh_pymc,
+    in_new_process,
+    is_installed,
+    print_header,
+    print_row,
+    require,
+    timed,
+)
 from benchmarks.peers import Peers, Sampler, chees_draws, nuts_draws
 from benchmarks.posteriors import Posterior
 
@@ -115,10 +121,7 @@ def cold_start() -> None:
             own.append(in_new_process(first_result, name, "jaxsample"))
             found[method] = in_new_process(first_result, name, method, timeout=_LONGEST_START + 5)
         if len(peers) > 2:
-            with tempfile.TemporaryDirectory() as folder:
-                caches = {"PYTENSOR_FLAGS": f"base_compiledir={folder}", "NUMBA_CACHE_DIR": folder}
-                with mock.patch.dict(os.environ, caches):
-                    found["pymc"] = in_new_process(nutpie_result, name, timeout=_LONGEST_START + 8)
+            found["pymc"] = in_fresh_pymc(nutpie_result, name, timeout=_LONGEST_START + 8)
         vectorised, sequential, *rest = (min(t or math.inf, _LONGEST_START) for t in found.values())
         ours, times = np.median(own), np.array([min(vectorised, sequential), *rest])
         ratios.append(times / ours)

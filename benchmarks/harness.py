@@ -7,10 +7,12 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -106,6 +108,14 @@ def in_new_process(function: Callable[..., Any], *args: Any, timeout: float | No
         return None
     require(done.returncode == 0, done.stderr.decode())
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def in_fresh_pymc(function: Callable[..., Any], *args: Any, timeout: float) -> Any:
+    """`in_new_process`, with empty caches for PyMC's compilers."""
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {"PYTENSOR_FLAGS": f"base_compiledir={folder}", "NUMBA_CACHE_DIR": folder}
+        with mock.patch.dict(os.environ, caches):
+            return in_new_process(function, *args, timeout=timeout)
 
 
 def peak_megabytes() -> float:

@@ -43,7 +43,7 @@ class Result(Checked):
             arrays are then NumPy's.
         has_drawn_tails_in: whether the chains moved in the arcsinh of heavy-tailed variables. The
             draws are still the user's own, but `stats` and `tuning` are of those.
-        reparameterized: the model's sites that were rescaled to remove their funnels. The same
+        reparameterized: the variables that were rescaled to remove their funnels. The same
             holds for those.
         angles: the variables that were sampled on the circle.
     """

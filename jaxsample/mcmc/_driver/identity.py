@@ -69,6 +69,10 @@ def settings_of(key: Array, job: Job, thin: int) -> dict[str, str]:
 
 def probe(job: Job, positions: PyTree) -> tuple[Arrays, Arrays]:
     """Numbers that must agree, and their tolerances. `positions` are a few, on the host."""
+    if job.transport is not None:
+        # Far out, a transport magnifies rounding.
+        positions = job.transport.of_chains(positions)[0]
+        job = job.replace(target=job.untransported)
     parts, target = dict(_parts("kernel", job.kernel)), job.target
     functions = {name: part for name, part in parts.items() if isinstance(part, TracedFunction)}
     values, tolerances = {}, {}

@@ -130,7 +130,7 @@ class Driver:
 
     def carry_out(self, plan: RunPlan, state: RunState) -> Outcome:
         """Go on from `state` to the plan's lengths. A longer warm-up drops the draws so far."""
-        if state.plan.num_warmup != plan.num_warmup:
+        if is_eager() and state.plan.num_warmup != plan.num_warmup:
             self._reopen_warmup(state, plan)
         state.plan, store, thin = plan, state.store, self.thin
         self.loop.plan(plan.num_draws * thin - state.draw_steps)

@@ -32,9 +32,9 @@ def leave_light_modes(state: Any, earlier: Any, evaluate: Evaluate, is_late: boo
         return _leave_in_many_dimensions(state, earlier, evaluate) if is_late else state
     gaps, good = log_mass_gaps(state)
     suspects = np.flatnonzero((gaps > 0) & has_stalled(state, earlier))
-    usual_slopes = abs(state.gradient[:, good]).mean(1)
 
     def log_volumes(chain: Any) -> np.ndarray:
+        usual_slopes = abs(state.gradient[:, good]).mean(1)
         steps = _STEP / np.maximum(abs(state.gradient[:, chain]), usual_slopes)
         return _log_volumes(state.flat[:, chain], steps, evaluate)
 

@@ -93,8 +93,9 @@ class Transport(Struct):
 
     def of_chains(self, positions: PyTree) -> tuple[PyTree, np.ndarray]:
         """`original` on the host, for positions that end in the chain axis."""
-        original, log_det = self.original(flatten(positions).T)
-        return Layout.of(positions).unflatten(original.T), log_det
+        flat = flatten(positions)
+        original, log_det = self.original(flat.T.astype(float))
+        return Layout.of(positions).unflatten(original.T), log_det.astype(flat.dtype)
 
     def original(self, scores: Rows) -> tuple[Any, Any]:
         """The target's own coordinates, and the log of the Jacobian, up to a constant."""
