@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.arguments import as_count
 from jaxsample._core.platform import largest_intermediate, noise_block_size
+from jaxsample._core.tracing.dependence import reached_from
 from jaxsample._core.tracing.fingerprint import MATRIX_WORK, equations_of
 from jaxsample._core.tracing.functions import TracedFunction
 
@@ -96,12 +97,10 @@ def work_per_example(function: TracedFunction) -> float:
 
 def _measured(function: TracedFunction) -> tuple[int, float]:
     if (jaxpr := function.program.jaxpr) not in _MEASURED:
-        varying, widest, work = set(jaxpr.invars[len(function.captured) :]), 1, 0.0
-        for equation in jaxpr.eqns:
-            if any(isinstance(var, Var) and var in varying for var in equation.invars):
-                varying.update(equation.outvars)
-                widest, work = max([widest, *_sizes_made_by(equation)]), work + _work_of(equation)
-        _MEASURED[jaxpr] = widest, work
+        varying = reached_from(jaxpr, jaxpr.invars[len(function.captured) :])
+        equations = [each for each in jaxpr.eqns if not varying.isdisjoint(each.outvars)]
+        sizes = (size for each in equations for size in _sizes_made_by(each))
+        _MEASURED[jaxpr] = max([1, *sizes]), sum(map(_work_of, equations))
     return _MEASURED[jaxpr]
 
 

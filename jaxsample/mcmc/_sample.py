@@ -19,7 +19,7 @@ from jaxsample.mcmc._driver.lengths import plan_lengths
 from jaxsample.mcmc._driver.whole_run import WholeRun
 from jaxsample.mcmc._kernel import Kernel
 from jaxsample.mcmc._result import Result
-from jaxsample.targets._shared import without_circles
+from jaxsample.targets._shared import rescaling_only, without_circles
 
 
 @takes_mesh
@@ -104,7 +104,7 @@ def sample(
     def attempt() -> Result:
         schedule = first_schedule and first_schedule.in_working_precision()
         own_target, own_constraints, count, may_rescale = target, constraints, num_chains, rescales
-        if schedule and (record := schedule.last_record()):
+        if record := schedule and schedule.last_record():
             if num_chains is None and starts is None:
                 # The default depends on the devices, which may have changed.
                 count = int(record["settings"]["num_chains"])
@@ -125,6 +125,12 @@ def sample(
             batch_size=batch_size,
             reparameterize=may_rescale,
         )
+        if record:
+            # Format 3 left multivariate normals as they were written.
+            saved = f", {record['settings'].get(REPARAMETERIZED)}, "
+            job = job.replace(
+                target=rescaling_only(job.target, lambda name: f", {name}, " in saved)
+            )
         lengths = plan_lengths(job, num_warmup, num_draws, ess, thin, schedule is not None)
         with ChunkedLoop(progress, devices) as loop:
             return WholeRun(key, job, thin, lengths, loop, schedule).result()

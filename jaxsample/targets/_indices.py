@@ -1,6 +1,7 @@
 """Indices in a model's data that lie outside their array. JAX clamps or drops them silently."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxtyping import Array, Int, PyTree
 
 from jaxsample._core.arguments import is_key
 from jaxsample._core.report.problems import Problem, invalid
+from jaxsample._core.tracing.dependence import reached_from
 from jaxsample._core.tracing.fingerprint import bind_equation, operations_of
 from jaxsample._core.tracing.functions import TracedFunction
 from jaxsample._core.trees import any_of
@@ -193,11 +195,7 @@ def _run_scan(
 
 def _moving(jaxpr: Jaxpr, moves: Sequence[bool]) -> set[Var]:
     """The variables that depend on the position."""
-    moving = {var for var, flag in zip(_inputs_of(jaxpr), moves, strict=True) if flag}
-    for equation in jaxpr.eqns:
-        if any(isinstance(atom, Var) and atom in moving for atom in equation.invars):
-            moving.update(equation.outvars)
-    return moving
+    return reached_from(jaxpr, itertools.compress(_inputs_of(jaxpr), moves))
 
 
 def _inputs_of(jaxpr: Jaxpr) -> list[Var]:

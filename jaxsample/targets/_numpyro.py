@@ -193,6 +193,15 @@ def _traced(
     )
 
 
+def rescaling_only(target: Target, is_chosen: Callable[[str], bool]) -> Target:
+    """A rescaled model with its other sites as they are written, unless none is chosen."""
+    chosen = {name: own for name, own in target.stand_ins.items() if is_chosen(name)}
+    if len(chosen) in (0, len(target.stand_ins)):
+        return target
+    model = target.source
+    return _traced(model.call, model.sites, target.centre, chosen).replace(source=model)
+
+
 def in_float64(target: Target) -> Target:
     """Inside `widening`, a model's target again, from its original data."""
     if target.float64_reason is not None:

@@ -3,7 +3,7 @@
 from jaxsample.targets._call import is_pandas
 from jaxsample.targets._density import Density, with_priors
 from jaxsample.targets._indices import stray_indices
-from jaxsample.targets._numpyro import Model
+from jaxsample.targets._numpyro import Model, rescaling_only
 from jaxsample.targets._reference import as_free_reference, as_reference
 from jaxsample.targets._rescaling import Frame, Rescaling, StandIn, family_of
 from jaxsample.targets._resolve import (

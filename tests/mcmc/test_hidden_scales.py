@@ -99,3 +99,29 @@ def test_the_jacobian_and_the_inverse_are_those_of_the_map(paths):
         jacobians, again = compiled(scores)
     np.testing.assert_allclose(again, points, atol=1e-9)
     assert np.ptp(np.linalg.slogdet(jacobians)[1] - log_dets) < 1e-9 < np.ptp(log_dets)
+
+
+def _beside_a_funnel(x):
+    funnel = -(x[0] ** 2) / 18 - 4.5 * x[0] - jnp.exp(-x[0]) * (x[1:] ** 2).sum() / 2 - np.log(3)
+    return jnp.logaddexp(funnel, -((x - 30) ** 2).sum() / 2)
+
+
+@pytest.mark.slow(optimised=False)
+def test_chains_in_a_mode_that_the_transport_does_not_suit_stay_and_are_reported():
+    starts = np.random.default_rng(0).normal(size=(64, 10)) + 30 * (np.arange(64) >= 56)[:, None]
+    settings = {"kernel": js.mcmc.HMC(max_leapfrog_steps=16), "num_warmup": 160, "num_draws": 256}
+    with pytest.warns(js.SamplingWarning):
+        result = js.mcmc.sample(KEY, _beside_a_funnel, starts=starts, **settings)
+    assert result.reparameterized == ("x",)
+    assert (result.draws[56:, :, 0] > 20).all()
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_neck_that_is_a_few_floats_wide_is_sampled_in_float64():
+    def log_density(x):
+        spread = ((x[1:] - 1e4) ** 2).sum() * jnp.exp(-2 * x[0])
+        return -(x[0] ** 2) / 18 - 8 * x[0] - spread / 2
+
+    result = js.mcmc.sample(KEY, log_density, np.r_[0, np.full(8, 1e4)])
+    assert "a scale is small" in result.float64_reason
+    assert_mean(result.draws[..., 0] < 3 * stats.norm.ppf(0.02), 0.02)

@@ -185,3 +185,20 @@ def test_it_is_calibrated_and_a_wrong_jacobian_is_not(monkeypatch):
     assert calibrate(jnp.ones(8)).ok
     with pytest.warns(js.SamplingWarning, match="worst is"):
         calibrate(jnp.full(8, 0.5))
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_checkpoint_goes_on_with_only_the_sites_that_it_rescaled(tmp_path, monkeypatch):
+    """Format 3 left multivariate normals as they were written."""
+
+    def model():
+        scale = numpyro.sample("scale", dist.LogNormal(0.0, 0.1))
+        numpyro.sample("a", dist.Normal(0.0, scale))
+        numpyro.sample("b", dist.MultivariateNormal(scale_tril=scale * np.eye(2)))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxsample.targets._rescaling._LIGHT", ("Normal",))
+        first = js.mcmc.sample(KEY, js.from_numpyro(model), num_draws=128, checkpoint=tmp_path)
+    longer = js.mcmc.sample(KEY, js.from_numpyro(model), num_draws=256, checkpoint=tmp_path)
+    assert longer.reparameterized == ("a",)
+    np.testing.assert_array_equal(longer.draws["b"][:, :128], first.draws["b"])

@@ -43,12 +43,18 @@ def test_the_search_goes_on_while_chains_climb():
     assert_mean(np.exp(far.draws), 5)
 
 
-@pytest.mark.parametrize(("loose", "is_left"), [(0.1, True), (1e4, False)])
-def test_in_many_dimensions_a_steep_mode_is_left_only_if_it_is_light(loose, is_left):
+@pytest.mark.parametrize(
+    ("sds", "is_left"),
+    [
+        (np.repeat([0.01, 0.1], 200), True),
+        (np.repeat([0.01, 1e4], 200), False),
+        (np.geomspace(1e-4, 1e4, 400), False),
+    ],
+)
+def test_in_many_dimensions_a_steep_mode_is_left_only_if_it_is_light(sds, is_left):
     """The second mode is lower and far steeper, but half of its directions may be loose."""
     rng, dimension = np.random.default_rng(0), 400
     rotation = np.linalg.qr(rng.normal(size=(dimension, dimension)))[0]
-    sds = np.repeat([0.01, loose], dimension // 2)
     precision, far = rotation / sds**2 @ rotation.T, 1e6
 
     def evaluate(points):

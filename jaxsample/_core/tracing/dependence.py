@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, PyTree
 
 from jaxsample._core.tracing.fingerprint import bind_equation
@@ -46,24 +46,28 @@ def may_vary(*functions: TracedFunction) -> PyTree:
 def reads_arguments(function: TracedFunction) -> PyTree:
     """For each leaf of its output, whether it may depend on them. Nothing is evaluated."""
     jaxpr = function.program.jaxpr
-    flags = _reached(jaxpr, [index >= len(function.captured) for index in range(len(jaxpr.invars))])
+    flags = _among(reached_from(jaxpr, jaxpr.invars[len(function.captured) :]), jaxpr.outvars)
     return jax.tree.unflatten(function.program.output_structure, flags)
 
 
-def _reached(jaxpr: Any, flags: list[bool]) -> list[bool]:
-    reached = set(itertools.compress(jaxpr.invars, flags))
-
-    def read(atoms: Sequence[Any]) -> list[bool]:
-        return [not isinstance(atom, Literal) and atom in reached for atom in atoms]
-
+def reached_from(jaxpr: Jaxpr, inputs: Iterable[Var]) -> set[Var]:
+    """Those inputs, and all the variables that may depend on them."""
+    reached = set(inputs)
     for equation in jaxpr.eqns:
-        inputs = read(equation.invars)
-        if inner := _CALLS.get(equation.primitive.name):
-            outputs = _reached(equation.params[inner].jaxpr, inputs)
-        else:
-            outputs = [any(inputs)] * len(equation.outvars)
-        reached.update(itertools.compress(equation.outvars, outputs))
-    return read(jaxpr.outvars)
+        flags = _among(reached, equation.invars)
+        if not any(flags):
+            continue
+        outputs: Iterable[Var] = equation.outvars
+        if name := _CALLS.get(equation.primitive.name):
+            inner = equation.params[name].jaxpr
+            inside = reached_from(inner, itertools.compress(inner.invars, flags))
+            outputs = itertools.compress(outputs, _among(inside, inner.outvars))
+        reached.update(outputs)
+    return reached
+
+
+def _among(variables: set[Var], atoms: Sequence[Any]) -> list[bool]:
+    return [isinstance(atom, Var) and atom in variables for atom in atoms]
 
 
 def _run(jaxpr: Any, arguments: Sequence[Any], consts: Sequence[Any] = ()) -> list[Any]:

@@ -99,7 +99,8 @@ class Job(Struct):
     @property
     def transition(self) -> Transition:
         target = BatchedTarget.of(self.target.log_density, self.batch_size)
-        return Transition(self.kernel, target, self.devices)
+        # A transport suits one mode, and bends any other into a ridge that seems to have no mass.
+        return Transition(self.kernel, target, self.devices, may_restart=self.transport is None)
 
     @property
     def is_scattered(self) -> bool:

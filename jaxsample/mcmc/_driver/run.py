@@ -261,6 +261,10 @@ class Driver:
             *rounding_problems(target, sample),
             coarse_quantities(verdict.ranges, history),
         )
+        if job.transport is not None:
+            with np.errstate(all="ignore"):
+                visited = on_host((state.chains.state.flat, state.chains.anchor))
+                numerical += (job.transport.rounding(*visited),)
         if not is_eager():
             # Chains that could not start stand still, which is not for rounding.
             numerical = unless(is_invalid(checks), numerical)

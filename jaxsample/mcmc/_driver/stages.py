@@ -124,7 +124,7 @@ class StagesWithHost(Stages):
                 moved = self._unstored(key, chains, store, Span(start, end), num_warmup)
                 tuning = moved.tuning.refit_if_due(programs.progress_after(end - 1, num_warmup))
                 chains = chains.replace(state=moved.state, tuning=cast_like(tuning, moved.tuning))
-                if end in reviews:
+                if end in reviews and self.transition.may_restart:
                     evaluate = functools.partial(super().evaluate, key, chains, store)
                     earlier, is_late = chains.anchor_log_density, end in reviews[-3:]
                     state = leave_light_modes(chains.state, earlier, evaluate, is_late)

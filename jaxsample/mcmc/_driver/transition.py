@@ -16,7 +16,7 @@ from jaxsample._core.distributions import example_key
 from jaxsample._core.parallel.devices import Devices
 from jaxsample._core.platform import on_cpu
 from jaxsample._core.report.problems import Problem
-from jaxsample._core.struct import Struct
+from jaxsample._core.struct import Struct, static
 from jaxsample._core.trees import dimension_of
 from jaxsample._core.xla.tuned_jit import tuned_jit
 from jaxsample.mcmc._kernel import Info, Kernel, LogDensity
@@ -26,11 +26,16 @@ _FEWEST_CPU_CHAINS = 8
 
 
 class Transition(Struct):
-    """All that the driver knows of the algorithm and the model. The kernel has been prepared."""
+    """All that the driver knows of the algorithm and the model. The kernel has been prepared.
+
+    Attributes:
+        may_restart: whether chains may be moved out of regions that seem to have no mass.
+    """
 
     kernel: Kernel
     target: LogDensity
     devices: Devices
+    may_restart: bool = static(default=True)
 
     @property
     def can_refit_on_host(self) -> bool:
@@ -106,6 +111,8 @@ class Transition(Struct):
         return self.devices.split_where(state.log_density.size, adapted)
 
     def restart(self, state: Any, earlier: Array) -> Any:
+        if not self.may_restart:
+            return state
         devices = self.devices if self._has_own_ensembles(state) else Devices()
         return devices.shard_map(type(self.kernel).restart, self.kernel, state, earlier)
 

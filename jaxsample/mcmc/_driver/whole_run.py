@@ -39,16 +39,16 @@ class WholeRun(NamedTuple):
 
     def _after(self, pilots: Pilots, resumes: bool) -> Result:
         with self._started(pilots, resumes) as (driver, state):
-            is_first_warmup = state.plan.num_warmup == self.lengths.plan.num_warmup
-            may_look = self.job.may_transport and is_first_warmup and pilots.transport is None
+            may_look = self.job.may_transport and pilots.transport is None
             found = look_for_scales(driver, state) if may_look else None
             if found is None:
                 outcome, stop_reason = self._grown(driver, state)
                 if not self._falls_short_of_tails(outcome):
                     return driver.result(outcome, stop_reason)
+        resumed = self._replace(lengths=self.lengths._replace(plan=state.plan))
         del state
         if found is not None:
-            return self._after(pilots._replace(transport=found), resumes=False)
+            return resumed._after(pilots._replace(transport=found), resumes=False)
         key, job = Pilots(pilots.stand_ins).applied_to(self.key, self.job)
         target = with_tails_drawn_in(job.target, outcome.far_tails.ranges)
         del outcome
@@ -60,7 +60,7 @@ class WholeRun(NamedTuple):
         key, job = pilots.applied_to(self.key, self.job)
         saver = self.schedule and Checkpointer(self.key, job, self.thin, self.schedule, pilots)
         with saver or contextlib.nullcontext():
-            driver = Driver(key, job, self.thin, self.loop, saver and saver.save)
+            driver = Driver(key, job, self.thin, self.loop, saver.save if saver else None)
             if saver and resumes:
                 yield driver, saver.resume(driver, self.lengths)
             else:

@@ -18,7 +18,7 @@ _STEP, _SCALE_STEP = 0.5, 0.5
 # A log variance has an exponent of -1, and a log sd one of -2.
 _EXPONENTS = 0.4, 4.5
 # What a scale holds is about this share of its precision or more, and one whole coordinate.
-_LEAST_OWED, _LEAST_REACH = 0.2, 0.7
+_LEAST_PRECISION_SHARE, _LEAST_SENSITIVITY = 0.2, 0.7
 _LEAST_KEPT_GAIN = 1.1
 # A smaller share may be rounding, which a large power would magnify.
 _LEAST_SHARE = 0.002
@@ -48,8 +48,8 @@ class Survey(NamedTuple):
         """Of each coordinate given the others. A slope is about 1 / sd."""
         return np.nan_to_num(0.67 / np.median(abs(self.gradients), 0), nan=1, posinf=1)
 
-    def bends(self, centre: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """Each step times the precision matrix."""
+    def hessian_products(self, centre: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Each step times the Hessian of minus the log density."""
         behind, ahead = np.split(self.evaluate(np.vstack([centre - steps, centre + steps]))[1], 2)
         return (behind - ahead) / 2
 
@@ -59,9 +59,9 @@ def find_transport(survey: Survey, least_gain: float) -> Transport | None:
     """One that raises some scale's variance, given all else, at least `least_gain` times."""
     if not (suspects := _suspects(survey)):
         return None
-    exponents, reaches = _powers(survey, suspects)
+    exponents, sensitivities = _powers(survey, suspects)
     # Those that are not scales stay as they are too, as the rest is far from normal with them.
-    is_held = reaches > _LEAST_REACH
+    is_held = sensitivities > _LEAST_SENSITIVITY
     is_scale = is_held & (abs(exponents) > _EXPONENTS[0]) & (abs(exponents) < _EXPONENTS[1])
     if not is_scale.any():
         return None
@@ -113,7 +113,7 @@ def _suspects(survey: Survey) -> tuple[int, ...]:
     steps = _STEP * sds * _signs(points.shape)
     behind, ahead = np.split(survey.evaluate(np.vstack([points - steps, points + steps]))[1], 2)
     skews = abs(_midmean(np.nan_to_num(behind + ahead - 2 * survey.gradients))) * sds / _STEP**2
-    is_suspect = (skews > 1) & (skews * sds > _LEAST_OWED)
+    is_suspect = (skews > 1) & (skews * sds > _LEAST_PRECISION_SHARE)
     most_skewed = np.argsort(-skews * is_suspect, stable=True)[: min(_MOST_SCALES, len(sds) // 2)]
     return tuple(sorted(most_skewed[is_suspect[most_skewed]].tolist()))
 
@@ -125,8 +125,10 @@ def _powers(survey: Survey, scales: tuple[int, ...]) -> tuple[np.ndarray, np.nda
     steps[:, scales] = 0
     moves = _SCALE_STEP * _axes(scales, len(centre))
     centres = centre + np.vstack([0 * centre, -moves, moves])
-    bends = survey.bends(np.repeat(centres, len(steps), 0), np.tile(steps, (len(centres), 1)))
-    curvatures = (bends.reshape(len(centres), *steps.shape) * steps).sum(2).mean(1) / _STEP**2
+    products = survey.hessian_products(
+        np.repeat(centres, len(steps), 0), np.tile(steps, (len(centres), 1))
+    )
+    curvatures = (products.reshape(len(centres), *steps.shape) * steps).sum(2).mean(1) / _STEP**2
     below, above = np.split(curvatures[1:] - curvatures[0], 2)
     return np.log(-above / below) / _SCALE_STEP, abs(above - below) / (2 * _SCALE_STEP)
 
@@ -139,7 +141,7 @@ def _eigenvectors(
     With one scale they are exactly so, for any normal: nested, a walk, a field or a process.
     """
     steps = np.diag(_STEP * survey.sds)[is_rest]
-    matrices = np.stack([survey.bends(centre, steps) @ steps.T for centre in centres])
+    matrices = np.stack([survey.hessian_products(centre, steps) @ steps.T for centre in centres])
     matrices = (matrices + matrices.mT) / 2
     values, vectors = np.linalg.eigh(matrices[0])
     whitening = vectors / np.sqrt(np.maximum(abs(values), 1e-6 * _STEP**2))
@@ -160,8 +162,8 @@ def _axes_and_cosines(
     signs = is_rest * _signs((2 * _NUM_PROBES, len(is_rest)))
 
     def precisions(basis: Basis, centre: np.ndarray) -> np.ndarray:
-        bends = basis.pull(survey.bends(centre, basis.push(_STEP * signs)))
-        return np.where(is_rest, (bends * signs).mean(0) / _STEP, 1)
+        products = basis.pull(survey.hessian_products(centre, basis.push(_STEP * signs)))
+        return np.where(is_rest, (products * signs).mean(0) / _STEP, 1)
 
     lengths = np.where(is_rest, survey.sds, 1)
     basis = Basis(lengths, tuple(_paths(survey, centres[0], is_rest)))
@@ -177,11 +179,11 @@ def _axes_and_cosines(
 def _paths(survey: Survey, centre: np.ndarray, is_rest: np.ndarray) -> Iterator[Path]:
     """The leaves whose elements are tied to their neighbours; of a vector, the part that is."""
     signs = is_rest * _signs((8 * _NUM_PROBES, len(centre)))
-    bends = survey.bends(centre, _STEP * survey.sds * signs) * survey.sds
-    widths = abs((bends * signs).mean(0)) ** -0.5
+    products = survey.hessian_products(centre, _STEP * survey.sds * signs) * survey.sds
+    widths = abs((products * signs).mean(0)) ** -0.5
     ends = np.cumsum([math.prod(shape) for shape in survey.shapes]).tolist()
     for shape, start, stop in zip(survey.shapes, [0, *ends], ends, strict=False):
-        own = [(widths * x)[:, start:stop].reshape(len(x), *shape) for x in (bends, signs)]
+        own = [(widths * x)[:, start:stop].reshape(len(x), *shape) for x in (products, signs)]
         ties = [
             np.nan_to_num(-(own[0] * np.roll(own[1], -1, axis + 1)).mean(0))
             for axis in range(len(shape))

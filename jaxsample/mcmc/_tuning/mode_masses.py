@@ -4,7 +4,7 @@ A gradient shows only a lower bound on a mode's width, as one stiff direction ca
 ones. Its curvature shows them all.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,13 @@ from jaxsample.mcmc._tuning.stragglers import copy_better_chains, has_stalled, l
 
 # From positions, dimension x point, to their log densities and gradients.
 Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+# Ever tighter pairs of the least and the most that a number may be.
+Bounds = Iterator[np.ndarray]
 
 _MOST_DENSE = 128
 # In sds of a coordinate given the others.
 _STEP = 0.05
-_MOST_WEIGHED, _NUM_PROBES, _NUM_LANCZOS_STEPS = 6, 16, 48
-# Curvatures within the first factor of the least may be too large by the second.
-_CLUSTER, _UNRESOLVED = 2, 100
+_MOST_WEIGHED, _NUM_PROBES, _STEPS_PER_CHECK, _MOST_LANCZOS_STEPS = 4, 8, 32, 192
 
 
 def leave_light_modes(state: Any, earlier: Any, evaluate: Evaluate, is_late: bool) -> Any:
@@ -33,10 +33,10 @@ def leave_light_modes(state: Any, earlier: Any, evaluate: Evaluate, is_late: boo
     gaps, good = log_mass_gaps(state)
     suspects = np.flatnonzero((gaps > 0) & has_stalled(state, earlier))
 
-    def log_volumes(chain: Any) -> np.ndarray:
+    def log_volumes(chain: Any) -> Bounds:
         usual_slopes = abs(state.gradient[:, good]).mean(1)
         steps = _STEP / np.maximum(abs(state.gradient[:, chain]), usual_slopes)
-        return _log_volumes(state.flat[:, chain], steps, evaluate)
+        yield _log_volumes(state.flat[:, chain], steps, evaluate)
 
     return _without_light(state, good, state.log_density.argmax(), suspects, log_volumes)
 
@@ -51,7 +51,7 @@ def _leave_in_many_dimensions(state: Any, earlier: Any, evaluate: Evaluate) -> A
     worst = np.argsort(guesses)
     suspects = worst[(is_behind & has_stalled(state, earlier))[worst]][:_MOST_WEIGHED]
 
-    def log_volumes(chain: Any) -> np.ndarray:
+    def log_volumes(chain: Any) -> Bounds:
         widths = np.exp(np.median(narrowness) - narrowness[chain]) / usual
         return _log_volumes_by_lanczos(state.flat[:, chain], widths, evaluate)
 
@@ -59,13 +59,22 @@ def _leave_in_many_dimensions(state: Any, earlier: Any, evaluate: Evaluate) -> A
 
 
 def _without_light(
-    state: Any, good: Any, best: Any, suspects: np.ndarray, log_volumes: Callable[[Any], np.ndarray]
+    state: Any, good: Any, best: Any, suspects: np.ndarray, log_volumes: Callable[[Any], Bounds]
 ) -> Any:
     if not len(suspects):
         return state
-    negligible = state.log_density[best] + log_volumes(best)[0] - margin(len(state.flat))
+    gap = margin(len(state.flat))
+    negligible = state.log_density[best] + next(log_volumes(best))[0] - gap
+
+    def is_light(chain: Any) -> bool:
+        for least, most in (state.log_density[chain] + each for each in log_volumes(chain)):
+            # Near the limit, tighter bounds would take long to settle it, if ever.
+            if most < negligible or not least < negligible - gap:
+                return most < negligible
+        return False
+
     stuck = np.zeros_like(good)
-    stuck[suspects] = [state.log_density[i] + log_volumes(i)[1] < negligible for i in suspects]
+    stuck[suspects] = [is_light(chain) for chain in suspects]
     return copy_better_chains(state, good, stuck)
 
 
@@ -84,18 +93,13 @@ def _log_volumes(point: np.ndarray, steps: np.ndarray, evaluate: Evaluate) -> np
     return np.log(widths).sum() - np.log(bounds).sum(1) / 2
 
 
-def _log_volumes_by_lanczos(
-    point: np.ndarray, widths: np.ndarray, evaluate: Evaluate
-) -> np.ndarray:
-    """The same in linear memory, by stochastic Lanczos quadrature (Ubaru, Chen and Saad, 2017).
-
-    Its rule overstates the flattest curvatures, so the other bound takes them to be far flatter.
-    """
+def _log_volumes_by_lanczos(point: np.ndarray, widths: np.ndarray, evaluate: Evaluate) -> Bounds:
+    """The same in linear memory, by stochastic Lanczos quadrature (Ubaru, Chen and Saad, 2017)."""
     # The probes only design a measurement, so they need no key.
     vectors = np.random.default_rng(0).choice([-1.0, 1.0], (_NUM_PROBES, len(point)))
-    basis = np.zeros((_NUM_PROBES, _NUM_LANCZOS_STEPS, len(point)))
-    projected = np.zeros((_NUM_PROBES, _NUM_LANCZOS_STEPS, _NUM_LANCZOS_STEPS))
-    for i in range(_NUM_LANCZOS_STEPS):
+    basis = np.zeros((_NUM_PROBES, _MOST_LANCZOS_STEPS, len(point)))
+    projected = np.zeros((_NUM_PROBES, _MOST_LANCZOS_STEPS, _MOST_LANCZOS_STEPS))
+    for i in range(min(_MOST_LANCZOS_STEPS, len(point))):
         basis[:, i] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
         lengths = _STEP / abs(basis[:, i]).max(1, keepdims=True)
         steps = lengths * widths * basis[:, i]
@@ -106,10 +110,23 @@ def _log_volumes_by_lanczos(
             along = np.matvec(basis[:, : i + 1], vectors)
             vectors -= np.vecmat(along, basis[:, : i + 1])
             projected[:, i, : i + 1] += along
-    if not np.isfinite(projected).all():
-        return np.array([-np.inf, np.inf])
-    nodes, rules = np.linalg.eigh(projected)
-    nodes, weights = abs(nodes), rules[:, 0] ** 2
-    is_flattest = nodes <= _CLUSTER * nodes.min(1, keepdims=True)
-    bounds = np.array([nodes, np.where(is_flattest, nodes / _UNRESOLVED, nodes)])
-    return np.log(widths).sum() - len(point) * (weights * np.log(bounds)).sum(2).mean(1) / 2
+        if not np.isfinite(projected[:, i]).all():
+            yield np.array([-np.inf, np.inf])
+            return
+        if (i + 1) % _STEPS_PER_CHECK == 0:
+            means = _mean_log_curvatures(projected[:, : i + 1, : i + 1], np.finfo(point.dtype).eps)
+            yield np.log(widths).sum() - len(point) * means / 2
+
+
+def _mean_log_curvatures(projected: np.ndarray, eps: float) -> np.ndarray:
+    """The most that it may be, by Gauss's rule, and the least, by Radau's with a node at zero."""
+    # All but three diagonals would be zero, were the differences exact.
+    error = np.linalg.norm(np.tril(projected, -2), 2, (1, 2))[:, None]
+    nodes, vectors = np.linalg.eigh(projected)
+    flattest = eps**2 * abs(nodes).max(1, keepdims=True)
+    radau = projected.copy()
+    radau[:, -1, -1] -= np.nan_to_num(1 / (vectors[:, -1] ** 2 / nodes).sum(1), posinf=0, neginf=0)
+    low_nodes, low_vectors = np.linalg.eigh(radau)
+    curvatures = np.maximum([abs(nodes) + error, abs(low_nodes) - error], flattest)
+    weights = np.array([vectors[:, 0], low_vectors[:, 0]]) ** 2
+    return (weights * np.log(curvatures)).sum(2).mean(1)

@@ -15,14 +15,18 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.numerics.namespace import namespace_of
+from jaxsample._core.numerics.rounding import imprecise
+from jaxsample._core.report.problems import Problem
 from jaxsample._core.struct import Struct, static
 from jaxsample.mcmc._flat import Layout, flatten
 
 # Points are rows here, so that one point needs no axis of its own.
 Rows = Float[Array | np.ndarray, "*point dimension"]
 
-# Further out, the gradient of a precision's inverse root would overflow in float32.
-_MOST_LOG_POWER = 40.0
+# Past this power of the largest float, the gradient of a precision's inverse root could overflow.
+_MOST_POWER = 0.45
+# In standard scores, over all directions.
+_MOST_ROUNDING = 0.05
 _NOTABLE_SHARE = 0.1
 
 
@@ -47,13 +51,13 @@ class Basis(Struct):
     factor: Float[Array | np.ndarray, "dimension *dimension"]
     paths: tuple[Path, ...] = static(default=())
 
-    def push(self, scores: Rows) -> Rows:
+    def push(self, scores: Rows) -> Any:
         """From steps along the directions to steps of the coordinates."""
         if self.factor.ndim == 2:
             return scores @ self.factor.T
         return _with_cosines(self.factor * scores, self.paths, "idctn")
 
-    def pull(self, gradients: Rows) -> Rows:
+    def pull(self, gradients: Rows) -> Any:
         """Slopes along the directions."""
         if self.factor.ndim == 2:
             return gradients @ self.factor
@@ -67,7 +71,8 @@ class Basis(Struct):
 
 
 class Transport(Struct):
-    """
+    """From standard scores to the target's own coordinates.
+
 
     Attributes:
         held: the coordinates that are only shifted. They have no shares or slopes.
@@ -109,6 +114,20 @@ class Transport(Struct):
         precision, slope = self._given_scales(offsets := points - self.centre)
         return (self.basis.whiten(offsets) - slope / precision) * precision**0.5
 
+    def rounding(self, *positions: PyTree) -> Problem:
+        """On the host: whether chains have come to where a neck is only a few floats wide.
+
+        They could go no deeper, and nothing else would show it.
+        """
+        scores = np.hstack([flatten(each) for each in positions]).T.astype(float)
+        rounded = self.original(scores)[0].astype(self.centre.dtype)
+        errors = np.linalg.norm(self.scores(rounded.astype(float)) - scores, axis=1)
+        return imprecise(
+            errors.max() > _MOST_ROUNDING,
+            "Where a scale is small, what it holds takes only a few floating-point values.",
+            "Write the model non-centred, keep the scale further from zero",
+        )
+
     def only(self, is_kept: np.ndarray) -> Self:
         """With the powers of the other scales fixed at 1."""
         fixed = self.slopes[0] + self.slopes[1:][~is_kept].sum(0)
@@ -124,7 +143,7 @@ class Transport(Struct):
         shares, squares = np.sum(self.shares, 0), np.square(self.basis.factor)
         if squares.ndim == 2:
             shares = squares @ shares / squares.sum(1)
-        return shares > _NOTABLE_SHARE
+        return shares >= min(_NOTABLE_SHARE, shares.max() / 2)
 
     def outline(self) -> dict[str, Any]:
         """What `blank` needs, as JSON can hold it."""
@@ -145,11 +164,11 @@ class Transport(Struct):
         return cls(centre, basis, exponents, shares, slopes, scales, tuple(outline["held"]))
 
     def _given_scales(self, offsets: Rows) -> tuple[Any, Any]:
-        xp = namespace_of(offsets)
+        xp, limit = namespace_of(offsets), _MOST_POWER * math.log(np.finfo(self.centre.dtype).max)
         precision, slope = xp.maximum(1 - self.shares.sum(0), 0), self.slopes[0]
         for i, scale in enumerate(self.scales):
             log_power = self.exponents[i] * offsets[..., scale : scale + 1]
-            power = xp.exp(xp.clip(log_power, -_MOST_LOG_POWER, _MOST_LOG_POWER))
+            power = xp.exp(xp.clip(log_power, -limit, limit))
             precision = precision + power * self.shares[i]
             slope = slope + power * self.slopes[i + 1]
         return precision, slope
