@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from jaxsample._core.numerics.float64 import can_turn_to_float64, widened, widening
@@ -95,6 +96,20 @@ def is_finite_in_float64(target: Target) -> bool:
         return False
     with widening():
         return bool(np.isfinite(evaluate(target.precise, widened(target.centre))))
+
+
+def in_float64_at(target: Target, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Log densities and gradients at flat positions, which are columns; NaN with no float64."""
+    if not _can_compare(target.precise):
+        return np.full(points.shape[1], np.nan), np.full(points.shape, np.nan)
+    with widening():
+        return on_host(_values_and_gradients(target.precise, widened(target.centre), points))
+
+
+@tuned_jit()
+def _values_and_gradients(density: TracedFunction, like: PyTree, points: Any) -> Any:
+    unravel = ravel_pytree(like)[1]
+    return jax.vmap(jax.value_and_grad(lambda x: density(unravel(x))), 1, (0, 1))(points)
 
 
 def _can_compare(precise: TracedFunction | None) -> TypeGuard[TracedFunction]:

@@ -21,6 +21,7 @@ from jaxsample.targets._rounding import (
     changed_density,
     coarse_quantities,
     error_of,
+    in_float64_at,
     is_finite_in_float64,
     precompile_rounding,
     rounding_problems,

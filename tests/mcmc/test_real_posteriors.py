@@ -19,7 +19,7 @@ def test_defaults_match_the_reference(name):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("real_data")
-@pytest.mark.parametrize("name", ["eight_schools", "radon", "peregrines", "lynx_hare"])
+@pytest.mark.parametrize("name", ["eight_schools", "radon", "peregrines", "brownian", "lynx_hare"])
 def test_hard_posteriors_as_they_are_written(name):
     posterior = hard_posteriors.load(name)
     result = js.mcmc.sample(KEY, js.from_numpyro(posterior.model, *posterior.args), ess=4000)

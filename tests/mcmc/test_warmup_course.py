@@ -67,6 +67,6 @@ def test_in_many_dimensions_a_steep_mode_is_left_only_if_it_is_light(sds, is_lef
     flat[:, 0] = far + rotation @ (sds * flat[:, 0])
     log_density, gradient = evaluate(flat)
     state = HMCState(flat, log_density, Layout.of(flat), gradient)
-    after = leave_light_modes(state, log_density, evaluate, is_late=True)
+    after = leave_light_modes(state, log_density, evaluate, precise=evaluate)
     assert (after.flat[0, 0] < far / 2) == is_left
     np.testing.assert_array_equal(after.flat[:, 1:], flat[:, 1:])

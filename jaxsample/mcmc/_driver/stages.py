@@ -25,6 +25,7 @@ from jaxsample.mcmc._driver.starts import (
 )
 from jaxsample.mcmc._driver.stores import DeviceStore, Store
 from jaxsample.mcmc._tuning.mode_masses import leave_light_modes
+from jaxsample.targets._shared import in_float64_at
 
 
 class Span(NamedTuple):
@@ -40,7 +41,7 @@ class Stages:
     def __init__(self, job: Job) -> None:
         shared = job.transition, job.target.centre, job.target.to_values
         self.transition, centre, to_values = job.devices.replicate(shared)
-        starts = job.starts
+        self._target, starts = job.target, job.starts
         if job.warm_starts is not None:
             # Outside `jit`, a stray index has raised in the pilot.
             starts, to_values = job.warm_starts, None if is_eager() else to_values
@@ -125,10 +126,7 @@ class StagesWithHost(Stages):
                 tuning = moved.tuning.refit_if_due(programs.progress_after(end - 1, num_warmup))
                 chains = chains.replace(state=moved.state, tuning=cast_like(tuning, moved.tuning))
                 if end in reviews and self.transition.may_restart:
-                    evaluate = functools.partial(super().evaluate, key, chains, store)
-                    earlier, is_late = chains.anchor_log_density, end in reviews[-3:]
-                    state = leave_light_modes(chains.state, earlier, evaluate, is_late)
-                    chains = chains.replace(state=state)
+                    chains = self._reviewed(key, chains, store, is_late=end in reviews[-2:])
                 chains = programs.reviewed_if_due(self.transition, chains, end - 1, num_warmup)
                 start = end
         return chains
@@ -148,6 +146,15 @@ class StagesWithHost(Stages):
 
     def _one_step(self, key: Array, chains: Chains, store: Store) -> Chains:
         return self._unstored(key, chains, store, Span(0, 1), self._NOT_WARMING_UP)
+
+    def _reviewed(self, key: Array, chains: Chains, store: Store, is_late: bool) -> Chains:
+        """Weighing a large target's modes is costly, so it waits for chains to catch up."""
+        precise = evaluate = functools.partial(super().evaluate, key, chains, store)
+        if chains.state.flat.dtype != np.float64:
+            precise = functools.partial(in_float64_at, self._target)
+        earlier = chains.anchor_log_density
+        state = leave_light_modes(chains.state, earlier, evaluate, precise if is_late else None)
+        return chains.replace(state=state)
 
     def _unstored(
         self, key: Array, chains: Chains, store: Store, span: Span, num_warmup: int

@@ -18,18 +18,20 @@ Bounds = Iterator[np.ndarray]
 
 _MOST_DENSE = 128
 # In sds of a coordinate given the others.
-_STEP = 0.05
-_MOST_WEIGHED, _NUM_PROBES, _STEPS_PER_CHECK, _MOST_LANCZOS_STEPS = 4, 8, 32, 192
+_STEP, _FINE_STEP = 0.05, 1e-4
+_MOST_WEIGHED, _NUM_PROBES, _STEPS_PER_CHECK, _MOST_LANCZOS_STEPS = 4, 8, 32, 160
 
 
-def leave_light_modes(state: Any, earlier: Any, evaluate: Evaluate, is_late: bool) -> Any:
+def leave_light_modes(
+    state: Any, earlier: Any, evaluate: Evaluate, precise: Evaluate | None
+) -> Any:
     """As `restart_stragglers` for HMC, where a mode is too high for that to be sure of it.
 
     Args:
-        is_late: whether the search is over. Only then is a large target's curvature worth its cost.
+        precise: `evaluate` in float64, which a large target needs; None to leave that as it is.
     """
     if len(state.flat) > _MOST_DENSE:
-        return _leave_in_many_dimensions(state, earlier, evaluate) if is_late else state
+        return _leave_in_many_dimensions(state, earlier, precise) if precise else state
     gaps, good = log_mass_gaps(state)
     suspects = np.flatnonzero((gaps > 0) & has_stalled(state, earlier))
 
@@ -101,7 +103,7 @@ def _log_volumes_by_lanczos(point: np.ndarray, widths: np.ndarray, evaluate: Eva
     projected = np.zeros((_NUM_PROBES, _MOST_LANCZOS_STEPS, _MOST_LANCZOS_STEPS))
     for i in range(min(_MOST_LANCZOS_STEPS, len(point))):
         basis[:, i] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-        lengths = _STEP / abs(basis[:, i]).max(1, keepdims=True)
+        lengths = _FINE_STEP / abs(basis[:, i]).max(1, keepdims=True)
         steps = lengths * widths * basis[:, i]
         behind, ahead = np.vsplit(evaluate((point + np.vstack([-steps, steps])).T)[1].T, 2)
         vectors = (behind - ahead) * widths / (2 * lengths)

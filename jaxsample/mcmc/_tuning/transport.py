@@ -25,8 +25,8 @@ Rows = Float[Array | np.ndarray, "*point dimension"]
 
 # Past this power of the largest float, the gradient of a precision's inverse root could overflow.
 _MOST_POWER = 0.45
-# In standard scores, over all directions.
-_MOST_ROUNDING = 0.05
+# In standard scores, over all directions. The fit has errors about ten times the rounding.
+_MOST_ROUNDING = 0.005
 _NOTABLE_SHARE = 0.1
 
 
