@@ -28,8 +28,9 @@ MOST_STAGES = 1000
 _OCTAVES, _BISECTIONS = 120, 14
 # Moves go on while the log likelihoods keep this correlation with those before them.
 _CORRELATION, _LAST_CORRELATION = 0.5, 0.05
-# A kernel adapts as it would at this share of warm-up: settled, and still refitting.
-_PROGRESS = 0.55
+# A kernel adapts as it would at this share of warm-up: still refitting, but with one step size
+# for all. A particle's own would depend on its past, and bias the evidence.
+_PROGRESS = 0.66
 # Likelihoods are read back from the kernel's state, which magnifies its rounding as the power
 # grows. Past this factor in one stage they are evaluated afresh.
 _MOST_GROWTH = 4

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from scipy import stats
 
 import jaxsample as js
+from jaxsample.smc._stages import _PROGRESS
 from tests import hard_targets
 from tests.hard_targets import far_modes, wide
 from tests.helpers import KEY, assert_mean
@@ -214,3 +215,17 @@ def test_the_standard_error_covers_a_conjugate_regressions_evidence():
     assert abs(scores.mean()) < 0.45
     assert 0.72 < scores.std() < 1.3
     assert_mean([run.samples["weights"] for run in results], hard_targets.REGRESSION_MEAN)
+
+
+def test_a_particle_that_was_rejected_gets_no_step_size_of_its_own():
+    kernel, positions = js.mcmc.HMC(), jnp.linspace(0.0, 20.0, 16)
+
+    def steep(x):
+        return -(x**4)
+
+    state = kernel.init(steep, positions)
+    tuning = kernel.init_tuning(state)
+    state, info = kernel.step(KEY, steep, state, tuning)
+    assert info.acceptance.min() < 0.01 < info.acceptance.max()
+    sizes = kernel.learn(tuning, state, info, jnp.float32(_PROGRESS)).step_size
+    assert np.ptp(sizes) == 0
