@@ -70,8 +70,9 @@ class Job(Struct):
     untransported: Target | None = None
 
     def transported(self, transport: Transport) -> "Job":
-        target = self.target.replace(held_back=None).through(jax.device_put(on_host(transport)))
-        return self.replace(target=target, transport=on_host(transport), untransported=self.target)
+        transport = on_host(transport)
+        target = self.target.replace(held_back=None).through(jax.device_put(transport))
+        return self.replace(target=target, transport=transport, untransported=self.target)
 
     def blank_positions(self) -> PyTree:
         def blank(leaf: Array) -> np.ndarray:

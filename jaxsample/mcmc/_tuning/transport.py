@@ -25,7 +25,7 @@ Rows = Float[Array | np.ndarray, "*point dimension"]
 
 # Past this power of the largest float, the gradient of a precision's inverse root could overflow.
 _MOST_POWER = 0.45
-# In standard scores, over all directions. The fit has errors about ten times the rounding.
+# In standard scores, over all directions. It is low, as the fit has errors of its own.
 _MOST_ROUNDING = 0.005
 _NOTABLE_SHARE = 0.1
 
@@ -72,7 +72,6 @@ class Basis(Struct):
 
 class Transport(Struct):
     """From standard scores to the target's own coordinates.
-
 
     Attributes:
         held: the coordinates that are only shifted. They have no shares or slopes.
